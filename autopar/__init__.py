@@ -1,0 +1,1 @@
+"""SPMD auto-parallel training for JAX."""

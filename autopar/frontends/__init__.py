@@ -1,0 +1,1 @@
+"""NNX and Linen models as pure functions."""

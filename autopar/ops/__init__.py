@@ -1,0 +1,1 @@
+"""Operations that come with their own sharding rule."""

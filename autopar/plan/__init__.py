@@ -1,0 +1,1 @@
+"""From pins to a placed Program, and the Plan that reports it."""

@@ -1,0 +1,1 @@
+"""Costs, and the search for a plan."""

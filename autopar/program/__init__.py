@@ -1,0 +1,1 @@
+"""The traced form of a function, and rewrites of it."""

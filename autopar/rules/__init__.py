@@ -1,0 +1,1 @@
+"""One sharding declaration per primitive."""

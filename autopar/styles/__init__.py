@@ -1,0 +1,1 @@
+"""Styles: named sets of pins for a module."""

@@ -1,0 +1,33 @@
+"""The one table of rules, by primitive name."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from autopar.rules.factors import Rule, Signature
+
+Declaration = Callable[[Signature], Rule]
+
+DECLARATIONS: dict[str, Declaration] = {}
+
+
+def rule(*names: str) -> Callable[[Declaration], Declaration]:
+    """Register a function as the declaration of the primitives with these names."""
+
+    def register(declaration: Declaration) -> Declaration:
+        DECLARATIONS.update(dict.fromkeys(names, declaration))
+        return declaration
+
+    return register
+
+
+def find_rule(name: str, op: Signature) -> Rule | None:
+    """The op's rule, if its primitive has one. Like ops share one Rule, and so its caches."""
+    if name not in DECLARATIONS:
+        return None
+    return _build(DECLARATIONS[name], op.inputs, op.outputs, tuple(op.params.items()))
+
+
+@lru_cache(maxsize=8192)
+def _build(declaration: Declaration, inputs: Any, outputs: Any, params: Any) -> Rule:
+    return declaration(Signature(inputs, outputs, dict(params)))

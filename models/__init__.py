@@ -1,1 +1,9 @@
-"""Plain Flax models."""
+"""Plain Flax models with no sharding in them, and an expert's plan for each."""
+
+from autopar.models.gpt2.model import GPT2, GPT2Config
+from autopar.models.gpt2.plan import gpt2_plan
+from autopar.models.llama.config import LlamaConfig
+from autopar.models.llama.model import Llama
+from autopar.models.llama.plan import llama_plan
+
+__all__ = ["GPT2", "GPT2Config", "Llama", "LlamaConfig", "gpt2_plan", "llama_plan"]

@@ -1,0 +1,50 @@
+"""The models that a config can name, and how each is handed to `parallelize`."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import linen, nnx
+
+from autopar.errors import AutoparError
+from autopar.models.gpt2.model import GPT2, GPT2Config
+from autopar.models.gpt2.plan import gpt2_plan
+from autopar.models.llama.config import LlamaConfig
+from autopar.models.llama.model import Llama
+from autopar.models.llama.plan import llama_plan
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    config: type  # a dataclass of the model's options
+    model: Callable[..., Any]  # config, and `rngs=` if it takes them -> module
+    plan: Callable[..., dict[str, Any]]  # config, sequence_parallel= -> parallelize_plan
+
+
+FAMILIES = {
+    "llama": Family(LlamaConfig, Llama, llama_plan),
+    "gpt2": Family(GPT2Config, GPT2, lambda _, **options: gpt2_plan(**options)),
+}
+
+
+def without_weights(build: Callable[..., Any], seed: int) -> Any:
+    """What `build` makes, in the form that lets `parallelize` create the weights sharded.
+
+    That is a Linen module as it is, and a factory for an NNX module. Nothing is allocated.
+    """
+    takes_rngs = "rngs" in inspect.signature(build).parameters
+
+    def factory() -> Any:
+        return build(rngs=nnx.Rngs(seed)) if takes_rngs else build()
+
+    built = []
+    jax.eval_shape(lambda: built.append(factory()))
+    if isinstance(built[0], nnx.Module):
+        return factory
+    if isinstance(built[0], linen.Module):
+        return factory()  # Anew, in case the first one kept a traced value.
+    raise AutoparError(
+        f"The model function returned a {type(built[0]).__name__}. Return an NNX or a Linen module."
+    )

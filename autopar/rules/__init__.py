@@ -2,6 +2,7 @@
 
 # Importing a family registers its rules.
 from autopar.rules import callbacks as callbacks
+from autopar.rules import convolution as convolution
 from autopar.rules import dots as dots
 from autopar.rules import elementwise as elementwise
 from autopar.rules import generators as generators
@@ -10,5 +11,4 @@ from autopar.rules import linalg as linalg
 from autopar.rules import movement as movement
 from autopar.rules import reductions as reductions
 from autopar.rules import reshape as reshape
-
-from autopar.rules import convolution, windows  # noqa: F401
+from autopar.rules import windows as windows

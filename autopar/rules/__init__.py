@@ -9,6 +9,7 @@ from autopar.rules import generators as generators
 from autopar.rules import indexing as indexing
 from autopar.rules import linalg as linalg
 from autopar.rules import movement as movement
+from autopar.rules import padding as padding
 from autopar.rules import reductions as reductions
 from autopar.rules import reshape as reshape
 from autopar.rules import windows as windows

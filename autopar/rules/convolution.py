@@ -7,6 +7,7 @@ from jax import lax
 
 from autopar.rules.factors import Blocks, Dim, Factor, Rule, Signature, declare
 from autopar.rules.halos import Slide, halo_exchanges, widen
+from autopar.rules.linearity import linear_in
 from autopar.rules.registry import rule
 
 # How much wider a halo may be before it outweighs what the order of a conv's dims suggests.
@@ -71,11 +72,11 @@ def convolution(op: Signature) -> Rule:
         [lhs_dims, rhs_dims],
         [out_dims],
         factors=factors,
-        linear=((0,), (1,)),
         # The holes of a dilated input are not multiplied.
         flops=2 * math.prod(out.shape) * taps // math.prod(params["lhs_dilation"]),
         local=local,
         exchanges=lambda blocks: halo_exchanges(blocks, slides, lhs, lhs_dims),
+        **linear_in(op, [0], [1]),
     )
 
 

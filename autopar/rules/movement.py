@@ -54,12 +54,6 @@ def _rev(op: Signature) -> Rule:
     return aligned(op, op.params["dimensions"], **moves(op))
 
 
-@rule("pad")
-def _pad(op: Signature) -> Rule:
-    padded = [dim for dim, config in enumerate(op.params["padding_config"]) if any(config)]
-    return aligned(op, padded, **moves(op))
-
-
 @rule("slice", "dynamic_slice")
 def _slice(op: Signature) -> Rule:
     return aligned(op, _resized(op.inputs[0].shape, op.outputs[0].shape), **moves(op, [0]))

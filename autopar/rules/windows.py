@@ -10,6 +10,7 @@ from jax import lax
 
 from autopar.rules.factors import Blocks, Dim, Exchange, Factor, Rule, Signature, declare
 from autopar.rules.halos import Edges, Slide, halo_exchanges, widen
+from autopar.rules.linearity import linear_in
 from autopar.rules.registry import rule
 
 
@@ -83,7 +84,7 @@ def _pool(op: Signature, primitive: Any, fill: Callable[[Any], Any], **traits: A
 
 @rule("reduce_window_sum")
 def sum_pool(op: Signature) -> Rule:
-    return _pool(op, lax.reduce_window_sum_p, lambda dtype: None, linear=((0,),))
+    return _pool(op, lax.reduce_window_sum_p, lambda dtype: None, **linear_in(op, [0]))
 
 
 @rule("reduce_window_max")
@@ -112,10 +113,10 @@ def pool_tangent(op: Signature) -> Rule:
         [windows.dims] * 2,
         [windows.dims],
         factors=windows.factors,
-        linear=((0,),),
         flops=windows.flops,
         local=local,
         exchanges=lambda blocks: 2 * windows.exchanges(blocks),
+        **linear_in(op, [0]),
     )
 
 
@@ -143,10 +144,10 @@ def pool_cotangent(op: Signature) -> Rule:
         [windows.dims] * 2,
         [windows.dims],
         factors=windows.factors,
-        linear=((0,),),
         flops=windows.flops,
         local=local,
         exchanges=lambda blocks: 2 * windows.exchanges(blocks),
+        **linear_in(op, [0]),
     )
 
 

@@ -5,5 +5,17 @@ from autopar.models.gpt2.plan import gpt2_plan
 from autopar.models.llama.config import LlamaConfig
 from autopar.models.llama.model import Llama
 from autopar.models.llama.plan import llama_plan
+from autopar.models.resnet.model import ResNet, ResNetConfig
+from autopar.models.resnet.plan import resnet_plan
 
-__all__ = ["GPT2", "GPT2Config", "Llama", "LlamaConfig", "gpt2_plan", "llama_plan"]
+__all__ = [
+    "GPT2",
+    "GPT2Config",
+    "Llama",
+    "LlamaConfig",
+    "ResNet",
+    "ResNetConfig",
+    "gpt2_plan",
+    "llama_plan",
+    "resnet_plan",
+]

@@ -14,6 +14,8 @@ from autopar.models.gpt2.plan import gpt2_plan
 from autopar.models.llama.config import LlamaConfig
 from autopar.models.llama.model import Llama
 from autopar.models.llama.plan import llama_plan
+from autopar.models.resnet.model import ResNet, ResNetConfig
+from autopar.models.resnet.plan import resnet_plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +25,16 @@ class Family:
     plan: Callable[..., dict[str, Any]]  # config, sequence_parallel= -> parallelize_plan
 
 
+def _resnet_plan(config: ResNetConfig, *, sequence_parallel: bool) -> dict[str, Any]:
+    if sequence_parallel:
+        raise AutoparError("A ResNet has no sequence to split. Use `parallelize_plan: expert`.")
+    return resnet_plan()
+
+
 FAMILIES = {
     "llama": Family(LlamaConfig, Llama, llama_plan),
     "gpt2": Family(GPT2Config, GPT2, lambda _, **options: gpt2_plan(**options)),
+    "resnet": Family(ResNetConfig, ResNet, _resnet_plan),
 }
 
 

@@ -1,0 +1,1 @@
+"""A ResNet with BatchNorm, in NNX."""

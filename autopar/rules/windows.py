@@ -151,19 +151,10 @@ def pool_cotangent(op: Signature) -> Rule:
     )
 
 
-# These two run the user's own function, so there is no neutral value to put beyond a block's edge.
-
-
 @rule("reduce_window")
 def general_pool(op: Signature) -> Rule:
+    """It runs the user's own function, so no neutral value is known to lie beyond an edge."""
     windows = _Windows(op.params, op.inputs[0], op.outputs[0])
     count = len(op.outputs)
     inputs = [windows.untouched] * count + [[None] * aval.ndim for aval in op.inputs[count:]]
     return declare(op, inputs, [windows.untouched] * count, flops=windows.flops * count)
-
-
-@rule("select_and_scatter")
-def general_pool_cotangent(op: Signature) -> Rule:
-    windows = _Windows(op.params, op.inputs[0], op.inputs[1])
-    inputs = [windows.untouched] * 2 + [[None] * aval.ndim for aval in op.inputs[2:]]
-    return declare(op, inputs, [windows.untouched], flops=windows.flops)

@@ -6,7 +6,7 @@ the planner's choices and the lowering all derive from that.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -69,6 +69,11 @@ class Exchange(NamedTuple):
     kind: str
     factor: str
     bytes: int  # sent per device
+    # If it sends part of an input as it stands: which input, and which part. XLA sends that once,
+    # however many ops ask for the same part of the same value.
+    part: tuple[int, Hashable] | None = None
+    # For the report, when it costs more than a user would expect.
+    note: str = ""
 
 
 @dataclass(frozen=True)

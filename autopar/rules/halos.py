@@ -77,18 +77,28 @@ def measure(slide: Slide, ways: int) -> Halo:
 
 
 def halo_exchanges(
-    blocks: Blocks, slides: Sequence[Slide], aval: Any, dims: Sequence[Any]
+    blocks: Blocks, slides: Sequence[Slide], aval: Any, dims: Sequence[Any], index: int = 0
 ) -> list[Exchange]:
-    """What `widen` sends for an input with this shape and dtype, and these factors on its dims."""
+    """What `widen` sends of input `index`, which has this type and these factors on its dims."""
     shape = []
     for length, dim in zip(aval.shape, dims):
         factors = dim if isinstance(dim, tuple) else (dim,)
         shape.append(-(-length // math.prod(map(blocks.ways, factors))))
-    sent = []
+    sent, widened = [], []
     for slide, halo in _cut(blocks, slides):
         row_bytes = math.prod(shape) // halo.block * aval.dtype.itemsize
-        sent += [Exchange("permute", slide.factor, rows * row_bytes) for _, rows in halo.hops()]
-        shape[slide.dim] += halo.before + halo.after
+        hops, note = list(halo.hops()), ""
+        if max(halo.before, halo.after) > halo.block:
+            note = (
+                f"a halo of {max(halo.before, halo.after)} on dim {slide.dim} is wider than a "
+                f"shard of {halo.block}, so each device reads {len(hops)} others"
+            )
+        for distance, rows in hops:
+            part = (index, (*widened, slide.dim, distance, rows))
+            sent.append(Exchange("permute", slide.factor, rows * row_bytes, part, note))
+        if hops:
+            widened.append((slide.dim, halo.before, halo.after))
+            shape[slide.dim] += halo.before + halo.after
     return sent
 
 

@@ -43,8 +43,8 @@ class _Windows:
     def factors(self) -> dict[str, Factor]:
         return {slide.factor: slide.as_factor() for slide in self.slides}
 
-    def exchanges(self, blocks: Blocks) -> list[Exchange]:
-        return halo_exchanges(blocks, self.slides, self.operand, self.dims)
+    def exchanges(self, blocks: Blocks, index: int = 0) -> list[Exchange]:
+        return halo_exchanges(blocks, self.slides, self.operand, self.dims, index)
 
     def local_params(self, edges: Mapping[int, Edges]) -> dict[str, Any]:
         params = dict(self.params)
@@ -115,7 +115,7 @@ def pool_tangent(op: Signature) -> Rule:
         factors=windows.factors,
         flops=windows.flops,
         local=local,
-        exchanges=lambda blocks: 2 * windows.exchanges(blocks),
+        exchanges=lambda blocks: windows.exchanges(blocks, 0) + windows.exchanges(blocks, 1),
         **linear_in(op, [0]),
     )
 
@@ -139,6 +139,10 @@ def pool_cotangent(op: Signature) -> Rule:
         params = windows.local_params(edges)
         return list(give_back(lax.select_and_scatter_add_p.bind(cotangent, widened, **params)))
 
+    def exchanges(blocks: Blocks) -> list[Exchange]:
+        borrowed = windows.exchanges(blocks, 1)
+        return borrowed + [exchange._replace(part=None) for exchange in borrowed]
+
     return declare(
         op,
         [windows.dims] * 2,
@@ -146,7 +150,7 @@ def pool_cotangent(op: Signature) -> Rule:
         factors=windows.factors,
         flops=windows.flops,
         local=local,
-        exchanges=lambda blocks: 2 * windows.exchanges(blocks),
+        exchanges=exchanges,
         **linear_in(op, [0]),
     )
 

@@ -17,3 +17,44 @@ def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     consts, carry, _ = params["ft_in"].unpack()
     return len(consts), len(carry)
+
+
+def distributed_client() -> Any:
+    """The client of `jax.distributed`, which has its key-value store."""
+    from jax._src import distributed
+
+    return distributed.global_state.client
+
+
+def no_source_locations() -> Any:
+    """A context, local to the thread, in which lowered programs do not depend on the caller."""
+    from jax._src import config
+
+    return config.traceback_in_locations_limit(0)
+
+
+def on_tpu_host() -> bool:
+    """Whether this host has TPU chips and libtpu. Asks no metadata server."""
+    from jax._src import cloud_tpu_init
+
+    return cloud_tpu_init.running_in_cloud_tpu_vm
+
+
+def pin_cpu_backend(hostname: str, devices: int, on_start: Any) -> None:
+    """Gives the CPU backend, whenever it starts, this many devices and this address for Gloo."""
+    from jax._src import xla_bridge
+    from jax._src.lib import _jax
+
+    def make_client() -> Any:
+        on_start()
+        # jax.config.update would wait for the lock under which backends start.
+        xla_bridge.num_cpu_devices.set_global(devices)
+        gloo = _jax.make_gloo_tcp_collectives(distributed_client(), hostname=hostname)
+        return xla_bridge.make_cpu_client(gloo)
+
+    xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def lowering_device_count(ctx: Any) -> int:
+    """On how many devices the module that a lowering rule is adding to will run."""
+    return getattr(ctx.module_context.axis_context, "num_devices", 1)

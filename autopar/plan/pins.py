@@ -1,0 +1,28 @@
+"""What is fixed about a Program's inputs and outputs before it is placed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from autopar.sharding.layout import Layout
+
+
+@dataclass(frozen=True)
+class Pins:
+    """All by position. Pins on values in between are marker ops in the Program itself.
+
+    An input that is not pinned takes the splits that all its readers want. An output that is
+    neither pinned nor tied leaves as it is made, less the splits that do not divide.
+    """
+
+    inputs: Mapping[int, Layout] = field(default_factory=dict)
+    outputs: Mapping[int, Layout] = field(default_factory=dict)
+    # Output -> the input that it replaces in the next call, and whose layout it shares.
+    ties: Mapping[int, int] = field(default_factory=dict)
+    # Inputs that are parameters. Their splits say how to compute, so activations move to them...
+    weights: frozenset[int] = frozenset()
+    # ...except on this axis, where they are only stored split and are gathered for use.
+    storage_axis: int | None = None
+    # Gather them again for the backward pass, in place of keeping them.
+    regather: bool = False
+    # Carry partial values as far as they go, whatever it costs, and out of the program.
+    keep_partial: bool = False

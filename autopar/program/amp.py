@@ -1,0 +1,49 @@
+"""Mixed precision, as a rewrite of the joint forward and backward Program."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from autopar.program.ir import Op, Program, Value
+from autopar.program.stamps import OpRole
+
+
+def lower_precision(program: Program, dtype: Any) -> Program:
+    """Cast the operands of each op that has FLOPs, outside the optimizer, to `dtype`.
+
+    Results keep their dtype, so sums over devices and microbatches lose nothing more.
+    """
+    low = jnp.dtype(dtype)
+
+    def is_wide(value: Value) -> bool:
+        found = value.aval.dtype
+        return jnp.issubdtype(found, jnp.floating) and found.itemsize > low.itemsize
+
+    def rewrite(level: Program) -> Program:
+        # One cast serves both passes, so that the narrow copy is the one that is saved.
+        casts: dict[Value, Value] = {}
+        ops = []
+        for op in level.body:
+            multiplies = op.rule and op.rule.flops and "preferred_element_type" in op.params
+            if multiplies and op.role != OpRole.OPTIMIZE and any(map(is_wide, op.inputs)):
+                for value in op.inputs:
+                    floating = jnp.issubdtype(value.aval.dtype, jnp.floating)
+                    if floating and value.aval.dtype != low and value not in casts:
+                        ops.append(_cast(value, low, op))
+                        casts[value] = ops[-1].outputs[0]
+                op = op.replace(
+                    inputs=tuple(casts.get(value, value) for value in op.inputs),
+                    params={**op.params, "preferred_element_type": op.outputs[0].aval.dtype},
+                ).with_rule()
+            ops.append(op)
+        return level.replace(body=tuple(ops))
+
+    return program.rewrite(rewrite)
+
+
+def _cast(value: Value, dtype: Any, user: Op) -> Op:
+    (eqn,) = jax.make_jaxpr(lambda x: jax.lax.convert_element_type(x, dtype))(value.aval).eqns
+    outputs = (Value(eqn.outvars[0].aval),)
+    fields = {"outputs": outputs, "params": eqn.params, "primitive": eqn.primitive}
+    return user.serving(eqn.primitive.name, [value], **fields).with_rule()

@@ -1,0 +1,55 @@
+"""A Program as text."""
+
+from collections.abc import Iterator, Sequence
+
+from autopar.program.ir import PIN, Program, Value
+from autopar.program.stamps import UNSET
+from autopar.sharding.layout import Layout
+from autopar.sharding.mesh import describe
+
+
+def listing(program: Program) -> str:
+    """A line per op. `f32[8/dp,16]{sum mp}` is split on dp, and a pending sum on mp."""
+    numbers: dict[Value, int] = {}
+    axis_names = program.mesh.dim_names if program.mesh else []
+
+    def name(value: Value) -> str:
+        if value.constant is not None:
+            return "constant" if value.ndim else str(value.constant)
+        return f"%{numbers.setdefault(value, len(numbers))}"
+
+    def typed(values: Sequence[Value], layouts: Sequence[Layout]) -> str:
+        layouts = layouts or [Layout.replicated(value.ndim) for value in values]
+        return ", ".join(
+            f"{name(value)}: {type_text(value, layout, axis_names)}"
+            for value, layout in zip(values, layouts)
+        )
+
+    def lines(body: Program, title: str, indent: str) -> Iterator[str]:
+        yield f"{indent}{title}({typed(body.inputs, body.input_layouts)})"
+        for op in body.body:
+            stamps = [f"role={op.role}"] * (op.role != UNSET)
+            stamps += [f"chunk={op.chunk_id}"] * (op.chunk_id != UNSET)
+            stamps += [op.path] * bool(op.path)
+            operands = [name(value) for value in op.inputs]
+            if op.name == PIN and op.strategy is None:
+                operands.append(str(op.params["pin"].layout.placements(len(axis_names))))
+            results = typed(op.outputs, op.strategy.outputs if op.strategy else ())
+            note = "  # " + " ".join(stamps) if stamps else ""
+            yield f"{indent}  {results} = {op.name}({', '.join(operands)}){note}"
+            for inner in op.bodies:
+                yield from lines(inner, "body", indent + "    ")
+        yield f"{indent}  return {', '.join(map(name, body.outputs))}"
+
+    title = f"program on {describe(program.mesh)} " if program.mesh else "program"
+    return "\n".join(lines(program, title, ""))
+
+
+def type_text(value: Value, layout: Layout, axis_names: Sequence[str]) -> str:
+    dtype = str(value.aval.dtype).replace("float", "f").replace("uint", "u").replace("int", "i")
+    dims = (
+        "/".join([str(length), *(axis_names[axis] for axis in axes)])
+        for length, axes in zip(value.shape, layout.dims)
+    )
+    pending = "".join(f"{{{kind} {axis_names[axis]}}}" for axis, kind in layout.partial)
+    return f"{dtype}[{','.join(dims)}]{pending}"

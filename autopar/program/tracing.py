@@ -1,0 +1,180 @@
+"""From a Python function, through its jaxpr, to a Program."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from autopar._compat import open_jaxpr, scan_arity
+from autopar.errors import AutoparError
+from autopar.program.ir import BARRIER, PIN, Op, Program, Value
+from autopar.program.pruning import prune
+from autopar.program.stamps import Stamp, extend_stamp
+from autopar.rules.factors import Signature
+from autopar.rules.registry import find_rule
+from autopar.sharding.layout import Layout, layout_from_spec
+from autopar.sharding.marker import Pin, pin_p, unshard_p
+from autopar.sharding.mesh import ProcessMesh
+
+_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "eval_jaxpr": "call_jaxpr"}
+# These tell autodiff something, so they may be opened only once it is over.
+_AUTODIFF_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
+_REMAT = "remat2"
+
+
+class Traced(NamedTuple):
+    program: Program
+    # The result's pytree, with a `ShapeDtypeStruct` for each output of the program.
+    result: Any
+
+
+def trace_program(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    mesh: ProcessMesh | None,
+    *,
+    differentiable: bool = False,
+    stamp: Stamp | None = None,
+) -> Traced:
+    """Trace `fn(*args)`. The program's inputs are the leaves of `args`.
+
+    A `differentiable` program keeps custom derivatives and remat as opaque ops. It is for
+    rewriting and evaluating under autodiff; the other kind is for placing.
+    """
+    # JAX caches traces by function, and a cached one would miss changes to what `fn` closes over.
+    jaxpr, result = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*args)
+    converter = _Converter(mesh, differentiable)
+    program = converter.program(jaxpr, stamp or Stamp())
+    return Traced(prune(program).replace(mesh=converter.mesh), result)
+
+
+class _Converter:
+    def __init__(self, mesh: ProcessMesh | None, differentiable: bool) -> None:
+        self.mesh = mesh
+        self.differentiable = differentiable
+
+    def program(self, closed: Any, stamp: Stamp) -> Program:
+        inputs = tuple(Value(var.aval) for var in open_jaxpr(closed)[0].invars)
+        ops: list[Op] = []
+        outputs = self.inline(closed, inputs, stamp, ops)
+        return Program(inputs, tuple(ops), tuple(outputs))
+
+    def inline(
+        self, closed: Any, args: Sequence[Value], outer: Stamp, ops: list[Op]
+    ) -> list[Value]:
+        jaxpr, consts = open_jaxpr(closed)
+        values = {var: Value(var.aval, const) for var, const in zip(jaxpr.constvars, consts)}
+        values.update(zip(jaxpr.invars, args, strict=True))
+
+        def read(atom: Any) -> Value:
+            return Value(atom.aval, atom.val) if isinstance(atom, core.Literal) else values[atom]
+
+        for eqn in jaxpr.eqns:
+            stamp = extend_stamp(outer, eqn.source_info.name_stack.stack)
+            values.update(zip(eqn.outvars, self.convert(eqn, [*map(read, eqn.invars)], stamp, ops)))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def convert(self, eqn: Any, args: list[Value], stamp: Stamp, ops: list[Op]) -> Sequence[Value]:
+        name, params = eqn.primitive.name, eqn.params
+
+        def emit(name: str, inputs: Sequence[Value], avals: Any = None, **fields: Any) -> Any:
+            outputs = tuple(map(Value, avals or [var.aval for var in eqn.outvars]))
+            stamps = {"path": stamp.path, "role": stamp.final_role, "chunk_id": stamp.chunk_id}
+            fields = {"has_effects": _has_effects(eqn), **stamps, **fields}
+            ops.append(Op(name, tuple(inputs), outputs, **fields))
+            return outputs
+
+        calls = _CALLS if self.differentiable else _CALLS | _AUTODIFF_CALLS
+        if name in calls:
+            return self.inline(params[calls[name]], args, stamp, ops)
+        if name == _REMAT and not self.differentiable:
+            # All that remains of remat after autodiff is a barrier that stops XLA from merging
+            # the recomputation with the forward pass.
+            guarded = [i for i, arg in enumerate(args) if _is_guarded(params, i, arg)]
+            if guarded:
+                held = [args[i] for i in guarded]
+                released = emit(BARRIER, held, [v.aval for v in held], has_effects=False)
+                for index, value in zip(guarded, released):
+                    args[index] = value
+            return self.inline(params["jaxpr"], args, stamp, ops)
+        if name == "scan":
+            consts, carry = scan_arity(params)
+            loop = {key: params[key] for key in ("length", "reverse", "unroll")}
+            loop |= {"consts": consts, "carry": carry}
+            return emit(name, args, params=loop, bodies=(self.program(params["jaxpr"], stamp),))
+        if name == "while":
+            loop = {"consts": len(args) - len(eqn.outvars), "carry": len(eqn.outvars)}
+            bodies = tuple(self.program(jaxpr, stamp) for jaxpr in _while_bodies(eqn))
+            return emit(name, args, params=loop, bodies=bodies)
+        if name == "cond" and params.get("branches_platforms") is None:
+            return emit(
+                name, args, bodies=tuple(self.program(b, stamp) for b in params["branches"])
+            )
+        if name == "device_put":
+            return args
+        if name == "sharding_constraint" or eqn.primitive is unshard_p:
+            pin = self.pin_from(params.get("sharding"), args[0].ndim)
+            return emit(PIN, args, params={"pin": pin}, primitive=pin_p) if pin else args
+        if eqn.primitive is pin_p:
+            self.adopt_mesh(params["pin"].mesh)
+        signature = Signature(
+            tuple(arg.aval for arg in args), tuple(var.aval for var in eqn.outvars), params
+        )
+        rule = find_rule(name, signature)
+        return emit(name, args, params=params, primitive=eqn.primitive, context=eqn.ctx, rule=rule)
+
+    def adopt_mesh(self, mesh: ProcessMesh) -> None:
+        if self.mesh not in (None, mesh):
+            raise AutoparError(
+                f"One compiled function runs on one mesh, but this one uses both {self.mesh} and "
+                f"{mesh}. Move values between meshes with ap.reshard outside it."
+            )
+        self.mesh = mesh
+
+    def pin_from(self, sharding: Any, ndim: int) -> Pin | None:
+        """The user's own `with_sharding_constraint` holds, on the mesh dims that it knows."""
+        if self.mesh is None:
+            return None
+        if not isinstance(sharding, jax.sharding.NamedSharding):
+            return Pin(self.mesh, Layout.replicated(ndim), tuple(range(self.mesh.ndim)))
+        names = self.mesh.dim_names
+        layout = layout_from_spec(sharding.spec, names, ndim)
+        is_loose = any(entry is jax.sharding.PartitionSpec.UNCONSTRAINED for entry in sharding.spec)
+        known = [axis for axis, name in enumerate(names) if name in sharding.mesh.axis_names]
+        return Pin(self.mesh, layout, tuple(layout.axes if is_loose else known))
+
+
+def _has_effects(eqn: Any) -> bool:
+    # Naming a mesh axis inside shard_map counts as an effect, but nothing observes it.
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+
+
+def _is_guarded(params: Any, index: int, arg: Value) -> bool:
+    prevent_cse = params["prevent_cse"]
+    wanted = prevent_cse if isinstance(prevent_cse, bool) else prevent_cse[index]
+    return params["differentiated"] and wanted and arg.constant is None
+
+
+def _while_bodies(eqn: Any) -> list[Any]:
+    """The condition and the body, both over all the operands, with a scalar condition."""
+    params = eqn.params
+    first, consts = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+    def running(*args: Any) -> Any:
+        return core.jaxpr_as_fun(params["cond_jaxpr"])(*args[:first], *args[consts:])[0]
+
+    def body(*args: Any) -> Any:
+        results = core.jaxpr_as_fun(params["body_jaxpr"])(*args[first:])
+        if params["cond_jaxpr"].out_avals[0].ndim == 0:
+            return results
+        # Under vmap each element has its own condition, and those that are done stand still.
+        active = running(*args)
+        return [
+            jnp.where(jnp.expand_dims(active, range(active.ndim, new.ndim)), new, old)
+            for new, old in zip(results, args[consts:])
+        ]
+
+    avals = [var.aval for var in eqn.invars]
+    return [jax.make_jaxpr(fn)(*avals) for fn in (lambda *args: running(*args).any(), body)]

@@ -1,0 +1,75 @@
+"""One step of a reshard as JAX code."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from autopar.sharding.blocks import constrain, cut_to, identity_of, mesh_sizes, on_blocks, pad_to
+from autopar.sharding.layout import group_size
+from autopar.sharding.routes import Step
+
+_REDUCERS = {"sum": jnp.sum, "avg": jnp.sum, "max": jnp.max, "min": jnp.min}
+
+
+def lower_step(x: Any, step: Step, mesh: jax.sharding.Mesh) -> Any:
+    """`x` in `step.target`. A change among splits and copies needs only a constraint."""
+    if step.source.partial != step.target.partial:
+        return _change_partial(x, step, mesh)
+    return constrain(x, step.target, mesh)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _change_partial(x: Any, step: Step, mesh: jax.sharding.Mesh) -> Any:
+    if step.kind == "make_partial":
+        return constrain(_make_partial(x, step, mesh), step.target, mesh)
+    sizes = mesh_sizes(mesh)
+    kinds = {axis: kind for axis, kind in step.source.partial if axis in step.axes}
+    reduce = _REDUCERS[kinds[step.axes[0]]]
+    if step.kind == "reduce_scatter" and group_size(step.axes, sizes) > 1:
+        result = _reduce_scatter(x, step, mesh, reduce)
+    else:
+        stacked = [i for i, (axis, _) in enumerate(step.source.partial) if axis in step.axes]
+        result = reduce(x, tuple(stacked)).astype(x.dtype)
+    averaged = group_size([axis for axis, kind in kinds.items() if kind == "avg"], sizes)
+    return constrain(result / averaged if averaged > 1 else result, step.target, mesh)
+
+
+def _reduce_scatter(x: Any, step: Step, mesh: jax.sharding.Mesh, reduce: Any) -> Any:
+    """Constraints would give an all-reduce and a slice, at twice the bytes."""
+    sizes, shape = mesh_sizes(mesh), x.shape[len(step.source.partial) :]
+    names = tuple(mesh.axis_names[axis] for axis in step.axes)
+    dim = step.target.state(step.axes[0])
+    assert isinstance(dim, int)
+
+    def scatter(piece: Any) -> list[Any]:
+        if reduce is jnp.sum:
+            return [jax.lax.psum_scatter(piece, names, scatter_dimension=dim, tiled=True)]
+        cut = (*piece.shape[:dim], group_size(step.axes, sizes), -1, *piece.shape[dim + 1 :])
+        return [reduce(jax.lax.all_to_all(piece.reshape(cut), names, dim, dim, tiled=True), dim)]
+
+    padded = pad_to(x, step.target.padded_shape(shape, sizes))
+    (result,) = on_blocks(scatter, mesh, [padded], [step.source], [step.target])
+    return cut_to(result, shape)
+
+
+def _make_partial(x: Any, step: Step, mesh: jax.sharding.Mesh) -> Any:
+    (axis,), sizes = step.axes, mesh_sizes(mesh)
+    before, kind = step.source.state(axis), str(step.target.state(axis))
+    name, ways, shape = mesh.axis_names[axis], sizes[axis], x.shape[len(step.source.partial) :]
+    if isinstance(before, str):
+        return x * ways if kind == "avg" else x / ways
+
+    def piece(block: Any) -> list[Any]:
+        index, fill = jax.lax.axis_index(name), identity_of(kind, block.dtype)
+        if before is None:
+            return [jnp.where(index == 0, block, fill) if kind == "sum" else block]
+        length = block.shape[before]
+        room = jnp.full((*block.shape[:before], length * ways, *block.shape[before + 1 :]), fill)
+        block = block * ways if kind == "avg" else block
+        return [jax.lax.dynamic_update_slice_in_dim(room, block, index * length, before)]
+
+    padded = pad_to(x, step.source.padded_shape(shape, sizes))
+    (result,) = on_blocks(piece, mesh, [padded], [step.source], [step.target])
+    return cut_to(result, shape)

@@ -1,0 +1,104 @@
+"""An identity primitive that pins a traced value's layout on some mesh axes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from autopar._compat import lowering_device_count
+from autopar.sharding.layout import Layout
+from autopar.sharding.mesh import ProcessMesh
+
+pin_p = Primitive("reshard")
+# A pin to Replicate on whatever mesh the value turns out to be on.
+unshard_p = Primitive("unshard")
+
+
+class Pin(NamedTuple):
+    """`layout` holds on `axes`. On the other axes the value stays as it is."""
+
+    mesh: ProcessMesh
+    layout: Layout
+    axes: tuple[int, ...]
+
+    def applied_to(self, current: Layout) -> Layout:
+        result = self.layout
+        for axis in current.axes:
+            if axis not in self.axes:
+                result = result.with_state(axis, current.state(axis))
+        # Keep the order of the cuts where nothing changes, and put new cuts last.
+        dims = tuple(
+            (*(a for a in old if a in new), *(a for a in new if a not in old))
+            if pinned != new
+            else new
+            for old, new, pinned in zip(current.dims, result.dims, self.layout.dims)
+        )
+        return Layout(dims, result.partial)
+
+
+def pin(x: Any, mesh: ProcessMesh, layout: Layout, axes: Sequence[int] | None = None) -> jax.Array:
+    pinned = tuple(range(mesh.ndim) if axes is None else axes)
+    return pin_p.bind(x, pin=Pin(mesh, layout, pinned))
+
+
+def _pin_splits(x: Any, pin: Pin) -> Any:
+    """Tangents keep the splits only: the gradient of a gathered value is best left partial."""
+    layout = pin.layout.reduced()
+    return pin_p.bind(x, pin=Pin(pin.mesh, layout, tuple(layout.axes))) if layout.axes else x
+
+
+def _constrain(x: Any, *, pin: Pin) -> Any:
+    """The marker outside the engine, where the value's present layout is XLA's to know."""
+    if jax.sharding.get_abstract_mesh().manual_axes:
+        return x
+    exact = pin.layout.reduced().sharding(pin.mesh.jax_mesh)
+    # Making the new cuts before dropping the old ones spares XLA a gather of everything.
+    loose = PartitionSpec(*(entry or PartitionSpec.UNCONSTRAINED for entry in exact.spec))
+    if pin.layout.reduced().axes:
+        x = jax.lax.with_sharding_constraint(x, NamedSharding(exact.mesh, loose))
+    return jax.lax.with_sharding_constraint(x, exact) if len(pin.axes) == pin.mesh.ndim else x
+
+
+def _place(x: Any, *, pin: Pin) -> Any:
+    layout = pin.layout.reduced().dividing(x.shape, tuple(pin.mesh.shape))
+    return jax.device_put(x, layout.sharding(pin.mesh.jax_mesh))
+
+
+def _batch(args: Sequence[Any], dims: Sequence[int], *, pin: Pin) -> tuple[Any, int]:
+    (dim,), inner = dims, pin.layout.dims
+    layout = Layout((*inner[:dim], (), *inner[dim:]), pin.layout.partial)
+    return pin_p.bind(args[0], pin=pin._replace(layout=layout)), dim
+
+
+def _replicate(x: Any) -> Any:
+    sharding = getattr(x, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        return x
+    return jax.device_put(x, NamedSharding(sharding.mesh, PartitionSpec()))
+
+
+def _lower_unshard(ctx: Any, x: Any) -> Any:
+    everywhere = NamedSharding(
+        AbstractMesh((lowering_device_count(ctx),), ("all",)), PartitionSpec()
+    )
+    constrain = mlir.lower_fun(lambda x: jax.lax.with_sharding_constraint(x, everywhere), False)
+    return constrain(ctx, x)
+
+
+pin_p.def_impl(_place)
+pin_p.def_abstract_eval(lambda x, *, pin: x)
+mlir.register_lowering(pin_p, mlir.lower_fun(_constrain, multiple_results=False))
+ad.defjvp(pin_p, lambda tangent, x, *, pin: _pin_splits(tangent, pin))
+ad.primitive_transposes[pin_p] = lambda cotangent, x, *, pin: [
+    cotangent if isinstance(cotangent, ad.Zero) else _pin_splits(cotangent, pin)
+]
+batching.primitive_batchers[pin_p] = _batch
+
+unshard_p.def_impl(_replicate)
+unshard_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(unshard_p, _lower_unshard)
+ad.defjvp(unshard_p, lambda tangent, x: tangent)
+batching.defvectorized(unshard_p)

@@ -1,0 +1,170 @@
+"""The agreement that precedes every call.
+
+An XLA collective hangs, aborts or returns garbage when ranks disagree or one stays away. So each
+member first posts what it asks for, and the call gets exactly one verdict: whoever sets it first
+decides for all. No rank can therefore give up while another goes ahead.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from autopar.comm.stores import Store
+from autopar.errors import AutoparError
+
+_FIRST_POLL_SECONDS = 0.2
+_LAST_POLL_SECONDS = 3.0
+
+
+class MissingPeerError(AutoparError):
+    """A call failed through the fault of other ranks, which are in `missing`."""
+
+    def __init__(self, message: str, missing: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.missing = list(missing)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    names = [f"rank {rank}" for rank in sorted(ranks)]
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return ", ".join(names[:8]) + more
+
+
+def mark_left(store: Store, rank: int) -> None:
+    """Lets calls that wait for this rank fail now, rather than at their deadline."""
+    store.offer(f"left/{rank}", True)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What one rank asks of a call."""
+
+    channel: str  # calls on one channel pair up in the order in which each rank makes them
+    members: tuple[int, ...]
+    shown: str
+    terms: str  # must be equal on all members
+    timeout: float
+
+
+@dataclass(eq=False)
+class Meeting:
+    """One rank's side of call `number` on a channel."""
+
+    store: Store
+    rank: int
+    request: Request
+    number: int
+    holds_up_rank: Callable[[], bool]  # whether the rank can start nothing until this call ends
+    ticket: int | None = None
+    decided: threading.Event = field(default_factory=threading.Event)
+    over: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def key(self) -> str:
+        return f"calls/{self.request.channel}/{self.number}"
+
+    def agree(self) -> bool:
+        """True if the call goes ahead; False if this rank's part in it was written off."""
+        try:
+            verdict = self._reach_verdict()
+            self.ticket = verdict.get("ticket")
+        finally:
+            self.decided.set()
+        if self.rank in verdict.get("excused", ()):
+            return False
+        if "missing" in verdict:
+            raise MissingPeerError(verdict["error"], verdict["missing"])
+        if "error" in verdict:
+            raise AutoparError(verdict["error"])
+        return True
+
+    def goes_before(self, ticket: int) -> bool:
+        """Whether this call has, or may yet get, a ticket below one that is already drawn."""
+        # Tickets are drawn only once all members are present.
+        if not self.decided.is_set() and self._absent(self._asks()):
+            return False
+        self.decided.wait()
+        return self.ticket is not None and self.ticket < ticket
+
+    def _reach_verdict(self) -> dict[str, Any]:
+        request = self.request
+        self.store.offer(f"{self.key}/asks/{self.rank}", [request.shown, request.terms])
+        asks = self._asks()
+        if self._absent(asks):
+            return self._wait_for_verdict()
+        if len({terms for _, terms in asks.values()}) == 1:
+            verdict: dict[str, Any] = {"ticket": self.store.next_ticket()}
+        else:
+            verdict = {"error": _disagreement({rank: ask[0] for rank, ask in asks.items()})}
+        if not self.store.offer(f"{self.key}/verdict", verdict):
+            return self._wait_for_verdict()
+        # All members are here, so none needs the previous call's notes.
+        self.store.remove(f"calls/{request.channel}/{self.number - 1}")
+        return verdict
+
+    def _wait_for_verdict(self) -> dict[str, Any]:
+        deadline = time.monotonic() + self.request.timeout
+        poll, blocked = _FIRST_POLL_SECONDS, False
+        try:
+            while True:
+                seconds = min(poll, max(deadline - time.monotonic(), 0.01))
+                if verdict := self.store.wait(f"{self.key}/verdict", seconds):
+                    return verdict
+                poll = min(2 * poll, _LAST_POLL_SECONDS)
+                self._look_for_absentees(overdue=time.monotonic() >= deadline)
+                if self.holds_up_rank():
+                    note = [self.key, self.request.members, self.request.shown]
+                    blocked = blocked or self.store.offer(f"blocked/{self.rank}", note)
+                    self._look_for_deadlock()
+        finally:
+            if blocked:
+                self.store.remove(f"blocked/{self.rank}")
+
+    def _look_for_absentees(self, *, overdue: bool) -> None:
+        left = self.store.by_rank("left")  # read first: a rank may post its ask and then leave
+        absent = self._absent(self._asks())
+        if missing := [rank for rank in absent if rank in left]:
+            cause = "ended without making this call. Make every member run the same calls"
+        elif overdue:
+            # With nobody absent, a rank stopped between its ask and the verdict.
+            missing = absent
+            cause = (
+                f"did not answer within the deadline of {self.request.timeout:g} s. "
+                "If that is merely slow, raise the timeout"
+            )
+        else:
+            return
+        error = f"{self.request.shown} failed: {name_ranks(missing) or 'a peer'} {cause}."
+        self.store.offer(f"{self.key}/verdict", {"error": error, "missing": missing})
+
+    def _look_for_deadlock(self) -> None:
+        """Fails both calls if a peer waits for this rank in another, as when both send first."""
+        for peer, (key, members, shown) in self.store.by_rank("blocked").items():
+            if key == self.key or peer not in self.request.members or self.rank not in members:
+                continue
+            if self.rank in self.store.by_rank(f"{key}/asks") or peer in self._asks():
+                continue
+            error = (
+                _disagreement({self.rank: self.request.shown, peer: shown})
+                + " Each waits for the other; to swap arrays, use sendrecv or sync_op=False."
+            )
+            # Each rank skips the call that it never made, so later calls pair up again.
+            if self.store.offer(f"{self.key}/verdict", {"error": error, "excused": [peer]}):
+                self.store.offer(f"{key}/verdict", {"error": error, "excused": [self.rank]})
+            return
+
+    def _asks(self) -> dict[int, list[str]]:
+        return self.store.by_rank(f"{self.key}/asks")
+
+    def _absent(self, asks: dict[int, list[str]]) -> list[int]:
+        return [rank for rank in self.request.members if rank not in asks]
+
+
+def _disagreement(shown: dict[int, str]) -> str:
+    ranks_of: dict[str, list[int]] = {}
+    for rank, call in sorted(shown.items()):
+        ranks_of.setdefault(call, []).append(rank)
+    lines = "".join(f"  {name_ranks(ranks)}: {call}\n" for call, ranks in ranks_of.items())
+    return f"The ranks disagree on a call:\n{lines}Make matching calls, with one shape and dtype."

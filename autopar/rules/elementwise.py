@@ -54,7 +54,7 @@ def _select(op: Signature) -> Rule:
     return aligned(op, **moves(op, range(1, len(op.inputs))))
 
 
-@rule("convert_element_type", "copy", "name", "stage", "stop_gradient")
+@rule("convert_element_type", "copy", "name", "stop_gradient")
 def _identity(op: Signature) -> Rule:
     return aligned(op, **moves(op))
 

@@ -64,9 +64,7 @@ class _Access(NamedTuple):
         """The clipped indices within this block, which are in it, and which needed no clipping."""
         most = jnp.iinfo(indices.dtype).max
         last = [min(self.shape[dim] - self.window[dim], most) for dim in self.indexed]
-        clipped = jnp.clip(
-            indices, 0, jnp.broadcast_to(jnp.array(last, indices.dtype), indices.shape)
-        )
+        clipped = jnp.clip(indices, 0, jnp.array(last, indices.dtype, ndmin=indices.ndim))
         in_bounds = (clipped == indices).all(-1)
         local = clipped.astype(int)
         mine = jnp.ones_like(in_bounds)

@@ -6,7 +6,7 @@ from autopar.rules.linearity import linear_in
 from autopar.rules.registry import rule
 
 ON_MATRICES = """
-    cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur
+    cholesky cholesky_update eig eigh hessenberg householder_product lu ormqr qr schur
     svd symmetric_product tridiagonal
 """
 

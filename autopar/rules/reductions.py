@@ -1,12 +1,15 @@
 """Reductions, cumulative ops and sorting: ops that work along some dims."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 
 from autopar.rules.aligned import aligned, named_dims
-from autopar.rules.factors import LINEAR, Rule, Signature, declare
+from autopar.rules.factors import LINEAR, Blocks, Exchange, Factor, Rule, Signature, declare
 from autopar.rules.linearity import linear_in, reductions_of
 from autopar.rules.registry import rule
 
@@ -42,9 +45,45 @@ rule("reduce_or")(lambda op: _logical(op, "max"))
 rule("reduce_and")(lambda op: _logical(op, "min"))
 
 
-@rule("reduce_prod", "reduce_xor", "argmax", "argmin")
+@rule("reduce_prod", "reduce_xor")
 def _along_whole_axes(op: Signature) -> Rule:
     return _reduction(op, op.params["axes"], None)
+
+
+def _position_of(find: Callable[..., Any], loser: float, op: Signature) -> Rule:
+    """Along a split dim, each device finds its own best and they compare only those."""
+    (operand,), (out,), (axis,) = op.inputs, op.outputs, op.params["axes"]
+    if not jnp.issubdtype(operand.dtype, jnp.floating):
+        return _reduction(op, [axis], None)
+    dims, searched = named_dims(operand.ndim), f"d{axis}"
+
+    def local(blocks: Blocks, block: Any) -> list[Any]:
+        start = blocks.index(searched) * block.shape[axis]
+        is_real = start + lax.broadcasted_iota(int, block.shape, axis) < operand.shape[axis]
+        block = jnp.where(is_real, block, loser)
+        at = find(block, axis, keepdims=True)
+        mine = jnp.take_along_axis(block, at, axis), (start + at).astype(out.dtype)
+        bests, places = lax.all_gather(mine, blocks.axis_names(searched), axis=axis, tiled=True)
+        return [jnp.take_along_axis(places, find(bests, axis, keepdims=True), axis).squeeze(axis)]
+
+    def exchanges(blocks: Blocks) -> list[Exchange]:
+        kept = [(f"d{dim}", length) for dim, length in enumerate(operand.shape) if dim != axis]
+        rows = math.prod(-(-length // blocks.ways(name)) for name, length in kept)
+        sent = rows * (operand.dtype.itemsize + out.dtype.itemsize) * (blocks.ways(searched) - 1)
+        return [Exchange("all_gather", searched, sent)] if sent else []
+
+    return declare(
+        op,
+        [dims],
+        [dims[:axis] + dims[axis + 1 :]],
+        factors={searched: Factor(operand.shape[axis], manual=True)},
+        local=local,
+        exchanges=exchanges,
+    )
+
+
+rule("argmax")(partial(_position_of, jnp.argmax, -math.inf))
+rule("argmin")(partial(_position_of, jnp.argmin, math.inf))
 
 
 @rule("reduce")

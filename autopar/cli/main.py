@@ -4,11 +4,12 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from autopar.cli import launch
+from autopar.cli import launch, train
 from autopar.errors import AutoparError
 
 # Each module has `add_arguments(parser)` and `run(args) -> int`.
 _COMMANDS = {
+    "train": (train, "train the model that a config describes"),
     "launch": (launch, "run a script in several processes"),
 }
 

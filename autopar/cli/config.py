@@ -1,0 +1,127 @@
+"""The config of a run: its keys, and loading it with overrides."""
+
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from autopar.cli.yaml_file import parse_value, read_yaml
+from autopar.errors import AutoparError, suggest
+
+
+class _Section(pydantic.BaseModel, extra="forbid", frozen=True, coerce_numbers_to_str=True):
+    pass
+
+
+class ModelSection(_Section, extra="allow", frozen=True):
+    """Any other key is an option of the model."""
+
+    name: str
+
+
+class OptimizerSection(_Section, extra="allow", frozen=True):
+    """Any other key is an option of the optimizer."""
+
+    name: str = "adamw"
+    learning_rate: NonNegativeFloat = 3e-4
+    warmup_steps: NonNegativeInt = 0
+    schedule: Literal["constant", "cosine"] = "constant"
+    clip_norm: PositiveFloat | None = None
+
+
+class DataSection(_Section, frozen=True):
+    batch_size: PositiveInt = 32
+    holdout: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    path: str | None = None
+    field: str = "text"
+    seq_len: PositiveInt = 64
+    keep_blank_lines: bool = False
+    function: str | None = None
+    options: dict[str, Any] = {}
+
+    @pydantic.model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.function is not None and self.path is not None:
+            raise ValueError("give path or function, not both; a function's arguments are options")
+        if self.function is None and self.options:
+            raise ValueError("options are the arguments of a function, and none is given")
+        return self
+
+
+class RunConfig(_Section, frozen=True):
+    model: ModelSection
+    loss: str | None = None
+    optimizer: OptimizerSection = OptimizerSection()
+    data: DataSection = DataSection()
+    mesh: dict[str, int] | None = None
+    parallel: dict[str, Any] | None = None
+    steps: PositiveInt = 100
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    eval_every: NonNegativeInt = 0
+    eval_batches: PositiveInt | None = None
+    log_every: PositiveInt = 10
+    log_file: str | None = None
+
+
+def load_config(name: str, overrides: Sequence[str] = ()) -> RunConfig:
+    """Read a YAML file, or a shipped config by name, and apply `key=value` overrides."""
+    path = _find(name)
+    content, lines = read_yaml(path)
+    if not isinstance(content, dict):
+        raise AutoparError(
+            f"{path}: expected `key: value` lines, starting with a `model:` section."
+        )
+    origins = {key: f"{path}, line {line}" for key, line in lines.items()}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not all(key.split(".")):
+            raise AutoparError(f"{override!r} is no override. Write key=value, as in steps=3.")
+        content = _with_value(content, key.split("."), parse_value(text, override), override)
+        origins = {old: at for old, at in origins.items() if not old.startswith(f"{key}.")}
+        origins[key] = override
+    try:
+        return RunConfig.model_validate(content)
+    except pydantic.ValidationError as error:
+        problems = (_describe(problem, origins, path) for problem in error.errors()[:10])
+        raise AutoparError("\n".join(problems)) from None
+
+
+def _find(name: str) -> Path:
+    if Path(name).exists() and not Path(name).is_dir():
+        return Path(name)
+    folder = Path(str(resources.files("autopar.configs")))
+    shipped = {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    if path := shipped.get(name.removesuffix(".yaml")):
+        return path
+    raise AutoparError(f"{name!r} is neither a file nor a shipped config. {suggest(name, shipped)}")
+
+
+def _with_value(section: Any, keys: list[str], value: Any, override: str) -> dict[str, Any]:
+    """A changed copy, since a YAML alias may share the section with another key."""
+    section = {} if section is None else section
+    if not isinstance(section, dict):
+        raise AutoparError(f"{override}: {section!r} is a value, so it has no key {keys[0]!r}.")
+    first, *rest = keys
+    changed = _with_value(section.get(first), rest, value, override) if rest else value
+    return {**section, first: changed}
+
+
+def _describe(problem: Mapping[str, Any], origins: Mapping[str, str], path: Path) -> str:
+    keys = [str(key) for key in problem["loc"]]
+    nearest = (".".join(keys[:length]) for length in range(len(keys), 0, -1))
+    origin = next((origins[key] for key in nearest if key in origins), path)
+    dotted = ".".join(keys)
+    if problem["type"] == "extra_forbidden":
+        section: Any = RunConfig
+        for key in keys[:-1]:
+            section = section.model_fields[key].annotation
+        return f"{origin}: unknown key {dotted!r}. {suggest(keys[-1], section.model_fields)}"
+    if problem["type"] == "missing":
+        return f"{origin}: {dotted} is missing. Add it."
+    if problem["type"] == "value_error":
+        return f"{origin}: {dotted}: {problem['ctx']['error']}."
+    wanted = "Give a section of keys" if problem["type"] == "model_type" else problem["msg"]
+    return f"{origin}: {dotted} is {problem['input']!r}. {wanted}."

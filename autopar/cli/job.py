@@ -1,0 +1,133 @@
+"""Turns a config into the arguments of `parallelize`, without creating any weights."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import optax
+import pydantic
+
+import autopar as ap
+from autopar.cli.config import ModelSection, OptimizerSection, RunConfig
+from autopar.cli.data import Data
+from autopar.cli.named_functions import import_function, with_options
+from autopar.errors import AutoparError, suggest
+from autopar.models.catalog import FAMILIES, without_weights
+
+_EXPERT_PLANS = {"expert": False, "expert_sequence": True}  # name -> sequence parallel?
+
+
+def parallelize_arguments(config: RunConfig, data: Data) -> dict[str, Any]:
+    return {
+        "config": _parallel_section(config),
+        "optimizer": build_optimizer(config.optimizer, config.steps),
+        "loss_fn": _loss(config, data),
+        "example_batch": data.training_batches(config.seed)[0],
+        "model": without_weights(_model_builder(config.model), config.seed),
+        "mesh": config.mesh,
+        "seed": config.seed,
+    }
+
+
+def build_optimizer(section: OptimizerSection, steps: int) -> optax.GradientTransformation:
+    name = section.name if ":" in section.name else f"optax:{section.name}"
+    if ":" not in section.name and not hasattr(optax, section.name):
+        hint = suggest(section.name, dir(optax))
+        raise AutoparError(f"optimizer.name: Optax has no {section.name!r}. {hint}")
+    function = import_function(name, "optimizer.name")
+    if "learning_rate" not in inspect.signature(function).parameters:
+        raise AutoparError(f"optimizer.name: {name} takes no learning_rate. Name one that does.")
+    optimizer = with_options(
+        function,
+        section.model_extra or {},
+        "optimizer",
+        supplied=["learning_rate"],
+        section_keys=OptimizerSection.model_fields,
+    )(learning_rate=_schedule(section, steps))
+    if section.clip_norm is None:
+        return optimizer
+    return optax.chain(optax.clip_by_global_norm(section.clip_norm), optimizer)
+
+
+def _schedule(section: OptimizerSection, steps: int) -> optax.Schedule:
+    peak, warmup = section.learning_rate, section.warmup_steps
+    # Starting above zero lets the first step learn something.
+    rise = optax.linear_schedule(peak / (warmup + 1), peak, max(warmup, 1))
+    if section.schedule == "constant":
+        return rise
+    fall = optax.cosine_decay_schedule(peak, max(steps - warmup, 1), alpha=0.1)
+    return optax.join_schedules([rise, fall], [warmup])
+
+
+def _model_builder(section: ModelSection) -> Callable[..., Any]:
+    if ":" not in section.name:
+        model_config = _model_config(section)
+        return functools.partial(FAMILIES[section.name].model, model_config)
+    function = import_function(section.name, "model.name")
+    return with_options(function, section.model_extra or {}, "model", supplied=["rngs"])
+
+
+def _model_config(section: ModelSection) -> Any:
+    if section.name not in FAMILIES:
+        raise AutoparError(
+            f"model.name is {section.name!r}: neither a model of autopar's nor "
+            f"package.module:function. {suggest(section.name, FAMILIES)}"
+        )
+    config_type, options = FAMILIES[section.name].config, section.model_extra or {}
+    with_options(config_type, options, "model")
+    try:
+        return pydantic.TypeAdapter(config_type).validate_python(options)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        raise AutoparError(f"model.{key} is {first['input']!r}. {first['msg']}.") from None
+
+
+def _parallel_section(config: RunConfig) -> dict[str, Any] | None:
+    """The `parallel` section, with a named expert plan written out. A null key is left out."""
+    if config.parallel is None:
+        return None
+    parallel = {key: value for key, value in config.parallel.items() if value is not None}
+    mp_config = parallel.get("mp_config")
+    if isinstance(mp_config, dict) and isinstance(name := mp_config.get("parallelize_plan"), str):
+        parallel["mp_config"] = {**mp_config, "parallelize_plan": _expert_plan(config.model, name)}
+    return parallel
+
+
+def _expert_plan(section: ModelSection, name: str) -> dict[str, Any]:
+    key = "parallel.mp_config.parallelize_plan"
+    if name not in _EXPERT_PLANS:
+        raise AutoparError(f"{key} is {name!r}. {suggest(name, _EXPERT_PLANS)}")
+    if ":" in section.name:
+        raise AutoparError(
+            f"{key} is {name!r}, but only autopar's own models have such a plan. "
+            f"For {section.name}, map module paths to styles."
+        )
+    model_config = _model_config(section)
+    return FAMILIES[section.name].plan(model_config, sequence_parallel=_EXPERT_PLANS[name])
+
+
+def _loss(config: RunConfig, data: Data) -> Callable[..., Any]:
+    if config.loss is not None:
+        return import_function(config.loss, "loss")
+    example = data.training[0]
+    if not (isinstance(example, Mapping) and {"ids", "labels"} <= example.keys()):
+        raise AutoparError(
+            "The default loss needs examples that are dicts with 'ids' and 'labels'. "
+            "For other data, name a function as loss: package.module:function."
+        )
+
+    def next_token_loss(model: Any, batch: Mapping[str, jax.Array], train: bool = False) -> Any:
+        switches = "train" in inspect.signature(model.__call__).parameters
+        logits = model(batch["ids"], train=train) if switches else model(batch["ids"])
+        if data.vocab_size is not None and logits.shape[-1] < data.vocab_size:
+            raise AutoparError(
+                f"The model predicts {logits.shape[-1]} tokens, but the data has "
+                f"{data.vocab_size}. Raise the model's vocab_size."
+            )
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"])
+        return ap.mean(losses, weights=batch.get("mask"))
+
+    return next_token_loss

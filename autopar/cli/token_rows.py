@@ -1,0 +1,64 @@
+"""Text as fixed-length rows of tokens, read by index from a file."""
+
+import contextlib
+import dataclasses
+import math
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+
+class Tokenizer(Protocol):
+    vocab_size: int
+
+    def encode(self, text: str) -> Sequence[int] | np.ndarray: ...
+
+
+class ByteTokenizer:
+    """A token is a byte of UTF-8."""
+
+    vocab_size = 256
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.frombuffer(text.encode(), np.uint8)
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenRows:
+    """Rows of `ids`, their next tokens as `labels`, and a `mask` that is 0 on the last padding.
+
+    It holds no open file, so threads and other processes can share it.
+    """
+
+    file: Path = dataclasses.field(repr=False)  # Grain compares reprs when it resumes.
+    dtype: np.dtype
+    tokens: int
+    seq_len: int
+
+    def __len__(self) -> int:
+        return math.ceil(max(self.tokens - 1, 0) / self.seq_len)
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        start = range(len(self))[index] * self.seq_len
+        found = np.fromfile(
+            self.file, self.dtype, self.seq_len + 1, offset=start * self.dtype.itemsize
+        )
+        row = np.zeros(self.seq_len + 1, np.int32)
+        row[: len(found)] = found
+        mask = np.arange(self.seq_len) < len(found) - 1
+        return {"ids": row[:-1], "labels": row[1:], "mask": mask.astype(np.float32)}
+
+
+@contextlib.contextmanager
+def token_rows(text: Iterable[str], tokenizer: Tokenizer, seq_len: int) -> Iterator[TokenRows]:
+    """Tokenize into a temporary file, so that memory does not grow with the text."""
+    dtype = np.min_scalar_type(tokenizer.vocab_size - 1)
+    with tempfile.TemporaryDirectory(prefix="autopar-") as folder:
+        path = Path(folder, "tokens")
+        with path.open("wb") as file:
+            for piece in text:
+                file.write(np.asarray(tokenizer.encode(piece), dtype).tobytes())
+        yield TokenRows(path, dtype, path.stat().st_size // dtype.itemsize, seq_len)

@@ -1,0 +1,57 @@
+"""Timing, memory and tables, for any section."""
+
+import collections
+import os
+import platform
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def time_in_turn(steps: Sequence[Callable[[], Any]], seconds: float) -> np.ndarray:
+    """Seconds per call, as [round, step], over about `seconds` and at least 6 rounds.
+
+    Taking turns spreads a machine's drift over all. Each step must be warm, and return an array
+    that is ready only when all of its work is done.
+    """
+    rounds: list[np.ndarray] = []
+    deadline = time.perf_counter() + seconds
+    while len(rounds) < 6 or time.perf_counter() < deadline:
+        times = np.empty(len(steps))
+        for index in np.roll(np.arange(len(steps)), len(rounds)):
+            start = time.perf_counter()
+            jax.block_until_ready(steps[index]())
+            times[index] = time.perf_counter() - start
+        rounds.append(times)
+    return np.array(rounds)
+
+
+def bytes_on_fullest_device(tree: Any) -> int:
+    held: collections.Counter[Any] = collections.Counter()
+    for leaf in jax.tree.leaves(tree):
+        for shard in leaf.addressable_shards:
+            held[shard.device] += shard.data.nbytes
+    return max(held.values())
+
+
+def against(ratio: float, target: float | None) -> str:
+    """A ratio, and whether it is within its target."""
+    if target is None:
+        return f"{ratio:.2f}x"
+    return f"{ratio:.3f}x ({'met' if ratio <= target else 'MISSED'}: {target:g}x)"
+
+
+def describe_machine() -> str:
+    return (
+        f"{jax.device_count()} devices of the {jax.default_backend().upper()} backend, "
+        f"{os.cpu_count()} {platform.machine()} cores, jax {jax.__version__}."
+    )
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |")

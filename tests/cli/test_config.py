@@ -1,0 +1,96 @@
+import pytest
+
+from autopar.cli.config import load_config
+from autopar.errors import AutoparError
+
+CLEAN = "model:\n  name: llama\noptimizer:\n  learning_rate: 0.0003\ndata:\n  path: café.txt\n"
+BOMB = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{i + 1}: &a{i + 1} {{<<: [{', '.join([f'*a{i}'] * 9)}]}}\n" for i in range(12)
+)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, *overrides):
+        path = tmp_path / "run.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_config(str(path), overrides)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\n\n"),
+        CLEAN.replace("0.0003", "3e-4"),
+        CLEAN.replace("0.0003", "0.03E-2"),
+    ],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(load, saved):
+    config = load(saved)
+    assert config == load(CLEAN)
+    assert (config.optimizer.learning_rate, config.data.path) == (0.0003, "café.txt")
+
+
+def test_overrides_reach_any_depth():
+    overrides = ["steps=3", "optimizer.eps=1e-6", "mesh={dp: 8}", "parallel.dp_config.x=true"]
+    config = load_config("llama_tiny", [*overrides, "optimizer.clip_norm=null"])
+    assert (config.steps, config.mesh, config.optimizer.clip_norm) == (3, {"dp": 8}, None)
+    assert config.optimizer.model_extra["eps"] == 1e-6
+    assert config.parallel["dp_config"] == {"sharding_level": 3, "x": True}
+
+
+@pytest.mark.parametrize("name", ["notes #1.txt", "a: b=c.txt", "*.txt", "2024-01-01", "2024"])
+def test_an_override_that_is_text_stays_as_typed(name):
+    assert load_config("llama_tiny", [f"data.path={name}"]).data.path == name
+
+
+def test_an_override_changes_one_side_of_an_alias(load):
+    config = load("model: {name: llama}\nparallel: {a: &x {n: 1}, b: *x}", "parallel.a.n=2")
+    assert config.parallel == {"a": {"n": 2}, "b": {"n": 1}}
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "  batchsize: 4\n", r"run.yaml, line 7: unknown key 'data.batchsize'.*batch_size"),
+        (CLEAN + "steps: many\n", r"line 7: steps is 'many'.*integer"),
+        (CLEAN + "steps: 0\n", r"line 7: steps is 0.*greater than 0"),
+        (CLEAN + "  function: a:b\n", r"line 5: data: give path or function"),
+        (CLEAN + "data: {}\n", r"line 7: 'data' is given twice"),
+        (CLEAN + "\tsteps: 1\n", r"line 7: not valid YAML"),
+        (CLEAN + "x: !!python/name:os.getcwd\n", r"line 7: not valid YAML"),
+        (CLEAN.encode("latin-1"), r"line 6: .*UTF-8"),
+        ("model: llama", r"line 1: model is 'llama'.*section"),
+        ("steps: 3", r"model is missing"),
+        ("", r"expected `key: value`"),
+        ("#" * 70_000, r"over 64 KiB"),
+        ("a: " + "[" * 30_000, r"line 1: nested deeper than 32"),
+        ("a: &a [*a]", r"nested deeper than 32"),
+        (BOMB, r"over 100000 values"),
+    ],
+    ids=lambda value: f"{value!r:.30}",
+)
+def test_a_bad_file_is_refused_with_its_place_and_cause(load, content, message):
+    with pytest.raises(AutoparError, match=message):
+        load(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "override", "message"),
+    [
+        ("llama_tiny", "step=3", r"step=3: unknown key 'step'.*'steps'"),
+        ("llama_tiny", "steps", r"Write key=value"),
+        ("llama_tiny", "steps.x=1", r"has no key 'x'"),
+        ("llama_tiny", "mesh={dp: ", r"not valid YAML"),
+        ("llama_tny", "steps=1", r"neither a file nor a shipped config.*'llama_tiny'"),
+    ],
+)
+def test_bad_arguments_are_refused(name, override, message):
+    with pytest.raises(AutoparError, match=message):
+        load_config(name, [override])

@@ -1,0 +1,113 @@
+import json
+import tracemalloc
+import unicodedata
+
+import numpy as np
+import pytest
+
+from autopar.cli import text_files
+from autopar.cli.config import DataSection
+from autopar.cli.data import open_data
+from autopar.cli.text_files import read_text
+from autopar.cli.token_rows import ByteTokenizer, token_rows
+from autopar.errors import AutoparError
+
+LINES = ["Un café, s'il vous plaît.", "  Привет\u2028世界", "The end."]
+TEXT = "".join(f"{line}\n" for line in LINES)
+RECORDS = "".join(json.dumps({"id": 1, "text": x}, ensure_ascii=False) + "\n" for x in LINES)
+
+
+@pytest.mark.parametrize(
+    ("name", "clean"), [("a.txt", TEXT), ("a.jsonl", RECORDS)], ids=["text", "jsonl"]
+)
+@pytest.mark.parametrize(
+    "save",
+    [
+        str,
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: "\n" + text.replace("\n", "\n\n \t\n"),
+        lambda text: text.rstrip("\n"),
+        lambda text: unicodedata.normalize("NFD", text),
+    ],
+    ids=["clean", "bom", "crlf", "blank-lines", "no-last-newline", "decomposed-accents"],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, clean, save):
+    (tmp_path / name).write_bytes(save(clean).encode())
+    assert "".join(read_text(tmp_path / name)) == TEXT
+
+
+def test_blank_lines_can_be_kept(tmp_path):
+    (tmp_path / "a.txt").write_bytes(b"a\r\n\r\nb")
+    assert "".join(read_text(tmp_path / "a.txt", keep_blank_lines=True)) == "a\n\nb\n"
+
+
+def test_a_long_line_comes_in_pieces_and_loses_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "_PIECE_CHARS", 4)
+    (tmp_path / "a.txt").write_text("abcd    efgh\nij")
+    assert list(read_text(tmp_path / "a.txt")) == ["abcd", "    ", "efgh", "\n", "ij", "\n"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"one\n\ncaf\xe9\n", r"a.txt, line 3: not UTF-8"),
+        ("a.txt", "one".encode("utf-16-le"), r"line 1: not UTF-8"),
+        ("a.txt", b"\n \n", r"gives 0 example"),
+        ("a.txt", b"short", r"gives 1 example.*holdout=0"),
+        ("a.txt", None, r"Cannot read .*a.txt"),
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b",}\n', r"a.jsonl, line 3, column 1\d"),
+        ("a.jsonl", b'{"Text": "a"}', r"line 1: no 'text' field.*'Text'"),
+        ("a.jsonl", b'{"text": null}', r"line 1: 'text' is null"),
+        ("a.jsonl", b'["a"]', r"line 1: not an object"),
+        ("a.jsonl", b'{"text": "\\ud83d"}', r"line 1: .*surrogate"),
+        ("a.jsonl", b"[" * 100_000, r"line 1: too deeply nested"),
+    ],
+    ids=lambda value: f"{value!r:.30}",
+)
+def test_a_bad_file_is_refused_with_its_line_and_cause(tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    section = DataSection(path=str(tmp_path / name))
+    with pytest.raises(AutoparError, match=message), open_data(section):
+        pass
+
+
+@pytest.mark.parametrize("seq_len", [1, 3, 5, 10, 64])
+def test_every_token_but_the_first_is_a_label_once(seq_len):
+    with token_rows(["hello ", "world"], ByteTokenizer(), seq_len) as rows:
+        joined = {key: np.concatenate([row[key] for row in rows]) for key in rows[0]}
+    real = joined["mask"] > 0
+    assert joined["ids"][real].tolist() == list(b"hello worl")
+    assert joined["labels"][real].tolist() == list(b"ello world")
+    assert not rows.file.exists()
+
+
+def test_ten_times_the_data_takes_the_same_memory(tmp_path):
+    def peak(lines):
+        path = tmp_path / "a.txt"
+        path.write_text(("x" * 999 + "\n") * lines)
+        tracemalloc.start()
+        try:
+            with open_data(DataSection(path=str(path))) as data:
+                assert data.training_batches(0)[5]["ids"].shape == (32, 64)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(10)  # first-use imports
+    assert peak(3000) < 1.5 * peak(300)
+
+
+def test_an_epoch_shuffles_all_the_examples_that_are_not_held_out():
+    section = DataSection(
+        function="support.user_code:numbers", options={"count": 25}, batch_size=4, holdout=0.2
+    )
+    with open_data(section) as data:
+        held_out = [batch.tolist() for batch in data.held_out_batches(None)]
+        first, second = np.ravel([data.training_batches(0)[i] for i in range(10)]).reshape(2, 20)
+        assert data.training_batches(1)[0].tolist() != first[:4].tolist()
+        assert len(list(data.held_out_batches(1))) == 1
+    assert held_out == [[20, 21, 22, 23], [24]]
+    assert sorted(first) == sorted(second) == list(range(20))
+    assert first.tolist() != second.tolist()

@@ -1,0 +1,24 @@
+"""What a user's config might name as `package.module:function`."""
+
+import numpy as np
+from flax import nnx
+
+import autopar as ap
+
+
+def numbers(count):
+    return list(range(count))
+
+
+def points(count=40, poisoned=None):
+    xs = np.random.default_rng(0).normal(size=(count, 8)).astype(np.float32)
+    return [{"x": x, "y": x[:2] * (np.nan if i == poisoned else 1)} for i, x in enumerate(xs)]
+
+
+def regressor(hidden, rngs):
+    return nnx.Sequential(nnx.Linear(8, hidden, rngs=rngs), nnx.Linear(hidden, 2, rngs=rngs))
+
+
+def squared_error(model, batch):
+    error = model(batch["x"]) - batch["y"]
+    return ap.mean(error**2), {"absolute_error": ap.mean(abs(error))}

@@ -31,7 +31,8 @@ def _pieces(path: Path, limit: int) -> Iterator[tuple[int, str]]:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             for piece in iter(functools.partial(file.readline, limit), ""):
                 if _NOT_TEXT.search(piece):
-                    raise AutoparError(f"{path}, line {number}: not UTF-8 text. Save it as UTF-8.")
+                    cause = "not UTF-8 text" + (", as it holds a NUL" if "\0" in piece else "")
+                    raise AutoparError(f"{path}, line {number}: {cause}. Save it as plain UTF-8.")
                 yield number, piece
                 number += piece.endswith("\n")
     except OSError as error:
@@ -62,7 +63,8 @@ def _text_of(line: str, field: str, where: str) -> str:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
-        raise AutoparError(f"{where}, column {error.pos + 1}: {error.msg}. {expected}") from None
+        cause = f"column {error.pos + 1}: not valid JSON ({error.msg})"
+        raise AutoparError(f"{where}, {cause}. {expected}") from None
     except (RecursionError, ValueError):
         raise AutoparError(f"{where}: too deeply nested or too long a number. {expected}") from None
     if not isinstance(record, dict):

@@ -21,7 +21,7 @@ def time_in_turn(steps: Sequence[Callable[[], Any]], seconds: float) -> np.ndarr
     deadline = time.perf_counter() + seconds
     while len(rounds) < 6 or time.perf_counter() < deadline:
         times = np.empty(len(steps))
-        for index in np.roll(np.arange(len(steps)), len(rounds)):
+        for index in np.roll(np.arange(len(steps)), len(rounds)).tolist():
             start = time.perf_counter()
             jax.block_until_ready(steps[index]())
             times[index] = time.perf_counter() - start

@@ -113,15 +113,17 @@ def _loss(config: RunConfig, data: Data) -> Callable[..., Any]:
     if config.loss is not None:
         return import_function(config.loss, "loss")
     example = data.training[0]
-    if not (isinstance(example, Mapping) and {"ids", "labels"} <= example.keys()):
+    keys = set(example) if isinstance(example, Mapping) else set()
+    inputs = "images" if "images" in keys else "ids"
+    if not {inputs, "labels"} <= keys:
         raise AutoparError(
-            "The default loss needs examples that are dicts with 'ids' and 'labels'. "
+            "The default loss needs examples that are dicts of 'labels' and 'ids' or 'images'. "
             "For other data, name a function as loss: package.module:function."
         )
 
-    def next_token_loss(model: Any, batch: Mapping[str, jax.Array], train: bool = False) -> Any:
+    def cross_entropy(model: Any, batch: Mapping[str, jax.Array], train: bool = False) -> Any:
         switches = "train" in inspect.signature(model.__call__).parameters
-        logits = model(batch["ids"], train=train) if switches else model(batch["ids"])
+        logits = model(batch[inputs], train=train) if switches else model(batch[inputs])
         if data.vocab_size is not None and logits.shape[-1] < data.vocab_size:
             raise AutoparError(
                 f"The model predicts {logits.shape[-1]} tokens, but the data has "
@@ -130,4 +132,4 @@ def _loss(config: RunConfig, data: Data) -> Callable[..., Any]:
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"])
         return ap.mean(losses, weights=batch.get("mask"))
 
-    return next_token_loss
+    return cross_entropy

@@ -52,6 +52,9 @@ def join_launched(seat: Seat) -> None:
         os.environ["XLA_FLAGS"] = f"{flag} {os.environ.get('XLA_FLAGS', '')}"
 
     _compat.pin_cpu_backend(seat.own_host, seat.cpu_devices, limit_collectives)
+    for part in ("local", "global"):  # how long a starting backend waits for the others'
+        name = f"jax_cpu_get_{part}_topology_timeout_minutes"
+        jax.config.update(name, math.ceil(seat.timeout / 60))
     if seat.gpu_ids is None:
         # Gloo pairs programs by their text, and hangs if ranks call a jit from different lines.
         jax.config.update("jax_traceback_in_locations_limit", 0)
@@ -68,18 +71,17 @@ def join_launched(seat: Seat) -> None:
 
 def join_cluster(timeout: float) -> None:
     """Leaves the joining to JAX if a scheduler started this process as one of several."""
-    scheduler = None if jax.distributed.is_initialized() else detect_scheduler()
-    if scheduler is None:
-        return
-    try:
-        _initialize(timeout)
-    except (RuntimeError, ValueError) as error:
-        raise AutoparError(
-            f"This process runs under {scheduler}, but JAX could not join it to the others: "
-            f"{error} Call comm.init_parallel_env() before anything else uses JAX, or start the "
-            "job with `autopar launch --nnodes`."
-        ) from error
-    atexit.register(_leave_cluster)
+    if not jax.distributed.is_initialized() and (scheduler := detect_scheduler()):
+        try:
+            _initialize(timeout)
+        except (RuntimeError, ValueError) as error:
+            raise AutoparError(
+                f"This process runs under {scheduler}, but JAX could not join it to the others: "
+                f"{error} Call comm.init_parallel_env() before anything else uses JAX, or start "
+                "the job with `autopar launch --nnodes`."
+            ) from error
+    if jax.distributed.is_initialized() and "AUTOPAR_RANK" not in os.environ:
+        atexit.register(_leave_cluster)
 
 
 def detect_scheduler() -> str | None:
@@ -115,6 +117,7 @@ def _initialize(timeout: float, **addresses: object) -> None:
 
 
 def _leave_cluster() -> None:
+    """Ends a rank that no launcher watches."""
     if store := shared_store():
         mark_left(store, jax.process_index())
     if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):

@@ -1,8 +1,8 @@
 """The agreement that precedes every call.
 
 An XLA collective hangs, aborts or returns garbage when ranks disagree or one stays away. So each
-member first posts what it asks for, and the call gets exactly one verdict: whoever sets it first
-decides for all. No rank can therefore give up while another goes ahead.
+member first signs in, and the call gets exactly one verdict: whoever sets it first decides for
+all. No rank can therefore give up while another goes ahead.
 """
 
 import threading
@@ -14,7 +14,8 @@ from typing import Any
 from autopar.comm.stores import Store
 from autopar.errors import AutoparError
 
-_FIRST_POLL_SECONDS = 0.2
+_CALLS_PER_PAGE = 32  # the notes of past calls are removed a page at a time
+_FIRST_POLL_SECONDS = 0.1
 _LAST_POLL_SECONDS = 3.0
 
 
@@ -63,7 +64,8 @@ class Meeting:
 
     @property
     def key(self) -> str:
-        return f"calls/{self.request.channel}/{self.number}"
+        page, line = divmod(self.number, _CALLS_PER_PAGE)
+        return f"calls/{self.request.channel}/{page}/{line}"
 
     def agree(self) -> bool:
         """True if the call goes ahead; False if this rank's part in it was written off."""
@@ -83,68 +85,73 @@ class Meeting:
     def goes_before(self, ticket: int) -> bool:
         """Whether this call has, or may yet get, a ticket below one that is already drawn."""
         # Tickets are drawn only once all members are present.
-        if not self.decided.is_set() and self._absent(self._asks()):
+        if not self.decided.is_set() and not self._all_present(after_adding=0):
             return False
         self.decided.wait()
         return self.ticket is not None and self.ticket < ticket
 
+    def _all_present(self, *, after_adding: int) -> bool:
+        """Ranks are counted by their terms, so the count is full only if all agree."""
+        count = self.store.add(f"{self.key}/present/{self.request.terms}", after_adding)
+        return count == len(self.request.members)
+
     def _reach_verdict(self) -> dict[str, Any]:
-        request = self.request
-        self.store.offer(f"{self.key}/asks/{self.rank}", [request.shown, request.terms])
-        asks = self._asks()
-        if self._absent(asks):
-            return self._wait_for_verdict()
-        if len({terms for _, terms in asks.values()}) == 1:
-            verdict: dict[str, Any] = {"ticket": self.store.next_ticket()}
-        else:
-            verdict = {"error": _disagreement({rank: ask[0] for rank, ask in asks.items()})}
-        if not self.store.offer(f"{self.key}/verdict", verdict):
-            return self._wait_for_verdict()
-        # All members are here, so none needs the previous call's notes.
-        self.store.remove(f"calls/{request.channel}/{self.number - 1}")
-        return verdict
+        if self._all_present(after_adding=1):
+            verdict = {"ticket": self.store.add("tickets", 1)}
+            if self.store.offer(f"{self.key}/verdict", verdict):
+                page, line = divmod(self.number, _CALLS_PER_PAGE)
+                if page and not line:  # all members are here, so none needs the earlier calls
+                    self.store.remove(f"calls/{self.request.channel}/{page - 1}")
+                return verdict
+        return self._wait_for_verdict()
 
     def _wait_for_verdict(self) -> dict[str, Any]:
-        deadline = time.monotonic() + self.request.timeout
-        poll, blocked = _FIRST_POLL_SECONDS, False
+        request = self.request
+        deadline = time.monotonic() + request.timeout
+        poll, blocked = min(_FIRST_POLL_SECONDS, request.timeout / 4), False
         try:
             while True:
                 seconds = min(poll, max(deadline - time.monotonic(), 0.01))
                 if verdict := self.store.wait(f"{self.key}/verdict", seconds):
                     return verdict
                 poll = min(2 * poll, _LAST_POLL_SECONDS)
-                self._look_for_absentees(overdue=time.monotonic() >= deadline)
-                if self.holds_up_rank():
-                    note = [self.key, self.request.members, self.request.shown]
+                # Only a call that is held up pays for finding out why.
+                self.store.offer(f"{self.key}/asks/{self.rank}", [request.shown, request.terms])
+                if trouble := self._diagnose(overdue=time.monotonic() >= deadline):
+                    self.store.offer(f"{self.key}/verdict", trouble)
+                elif self.holds_up_rank():
+                    note = [self.key, request.members, request.shown]
                     blocked = blocked or self.store.offer(f"blocked/{self.rank}", note)
                     self._look_for_deadlock()
         finally:
             if blocked:
                 self.store.remove(f"blocked/{self.rank}")
 
-    def _look_for_absentees(self, *, overdue: bool) -> None:
-        left = self.store.by_rank("left")  # read first: a rank may post its ask and then leave
-        absent = self._absent(self._asks())
+    def _diagnose(self, *, overdue: bool) -> dict[str, Any] | None:
+        asks = self.store.by_rank(f"{self.key}/asks")
+        absent = [rank for rank in self.request.members if rank not in asks]
+        if not absent and len({terms for _, terms in asks.values()}) > 1:
+            return {"error": _disagreement({rank: shown for rank, (shown, _) in asks.items()})}
+        left = self.store.by_rank("left")
         if missing := [rank for rank in absent if rank in left]:
             cause = "ended without making this call. Make every member run the same calls"
         elif overdue:
-            # With nobody absent, a rank stopped between its ask and the verdict.
             missing = absent
             cause = (
                 f"did not answer within the deadline of {self.request.timeout:g} s. "
                 "If that is merely slow, raise the timeout"
             )
         else:
-            return
+            return None
         error = f"{self.request.shown} failed: {name_ranks(missing) or 'a peer'} {cause}."
-        self.store.offer(f"{self.key}/verdict", {"error": error, "missing": missing})
+        return {"error": error, "missing": missing}
 
     def _look_for_deadlock(self) -> None:
         """Fails both calls if a peer waits for this rank in another, as when both send first."""
         for peer, (key, members, shown) in self.store.by_rank("blocked").items():
             if key == self.key or peer not in self.request.members or self.rank not in members:
                 continue
-            if self.rank in self.store.by_rank(f"{key}/asks") or peer in self._asks():
+            if self.store.wait(f"{key}/verdict", 0.05):  # the peer is about to move on
                 continue
             error = (
                 _disagreement({self.rank: self.request.shown, peer: shown})
@@ -154,12 +161,6 @@ class Meeting:
             if self.store.offer(f"{self.key}/verdict", {"error": error, "excused": [peer]}):
                 self.store.offer(f"{key}/verdict", {"error": error, "excused": [self.rank]})
             return
-
-    def _asks(self) -> dict[int, list[str]]:
-        return self.store.by_rank(f"{self.key}/asks")
-
-    def _absent(self, asks: dict[int, list[str]]) -> list[int]:
-        return [rank for rank in self.request.members if rank not in asks]
 
 
 def _disagreement(shown: dict[int, str]) -> str:

@@ -52,7 +52,7 @@ def _compile(
 
     def body(x: jax.Array) -> jax.Array:
         if collective.kind == "all_reduce":
-            return _all_reduce(x, collective.op)
+            return _all_reduce(x, collective.op, len(devices) == 2 and devices[0].platform == "cpu")
         if collective.kind == "reduce_scatter":
             return _reduce_scatter(x, collective.op)
         return _move(x, collective)
@@ -83,9 +83,12 @@ def _move(x: jax.Array, collective: Collective) -> jax.Array:
     return x.view(dtype)
 
 
-def _all_reduce(x: jax.Array, op: str) -> jax.Array:
+def _all_reduce(x: jax.Array, op: str, cpu_pair: bool) -> jax.Array:
     wide, dtype = _widen(x, op)
-    if op in ("sum", "avg"):
+    if op in ("sum", "avg") and cpu_pair:
+        # A swap sends the same bytes as Gloo's ring, and copies them less often.
+        total = wide + lax.ppermute(wide, _AXIS, [(0, 1), (1, 0)])
+    elif op in ("sum", "avg"):
         total = lax.psum(wide, _AXIS)
     elif op == "prod":
         total = lax.all_gather(wide, _AXIS).prod(0, dtype=wide.dtype)

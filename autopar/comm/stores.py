@@ -20,8 +20,8 @@ class Store(Protocol):
     def remove(self, key: str) -> None:
         """Removes the key and all below it."""
 
-    def next_ticket(self) -> int:
-        """A number above all that any rank has drawn."""
+    def add(self, key: str, amount: int) -> int:
+        """Adds to a counter that starts at 0, and returns its new value."""
 
 
 class ServiceStore:
@@ -55,8 +55,8 @@ class ServiceStore:
     def remove(self, key: str) -> None:
         self._client.key_value_delete(f"autopar/{key}")
 
-    def next_ticket(self) -> int:
-        return self._client.key_value_increment("autopar/tickets", 1)
+    def add(self, key: str, amount: int) -> int:
+        return self._client.key_value_increment(f"autopar/{key}", amount)
 
 
 class MemoryStore:
@@ -65,7 +65,6 @@ class MemoryStore:
     def __init__(self) -> None:
         self._values: dict[str, Any] = {}
         self._changed = threading.Condition()
-        self._tickets = 0
 
     def offer(self, key: str, value: Any) -> bool:
         with self._changed:
@@ -89,10 +88,10 @@ class MemoryStore:
             for name in [key, *self._below(key)]:
                 self._values.pop(name, None)
 
-    def next_ticket(self) -> int:
+    def add(self, key: str, amount: int) -> int:
         with self._changed:
-            self._tickets += 1
-            return self._tickets
+            self._values[key] = self._values.get(key, 0) + amount
+            return self._values[key]
 
     def _below(self, folder: str) -> list[str]:
         return [key for key in self._values if key.startswith(f"{folder}/")]

@@ -130,12 +130,8 @@ class Supervisor:
         return None
 
     def _wind_up(self) -> Failure:
-        """Every script ran to its end. Lets the ranks shut JAX down together."""
-        if any(state.exited for state in self._state.ranks):  # by os._exit, so JAX would wait
-            self._kill()
-            return Failure("", 0)
-        self._tell_all("release")
-        self._await_idle(self._job.grace)
+        """Every script ran to its end."""
+        self._release(max(self._job.grace, _FAILURE_GRACE_SECONDS))
         faults = [state.fault for state in self._state.ranks if state.fault]
         self._kill()
         return Failure(f"while shutting down, {faults[0].text}") if faults else Failure("", 0)
@@ -146,9 +142,17 @@ class Supervisor:
         while not self._state.all_finished() and self._clock.now < deadline:
             self._poll()
         late = [rank for rank, state in enumerate(self._state.ranks) if state.finished_at is None]
-        if late and self._signal:
+        if not late:
+            self._release(min(deadline - self._clock.now, _FAILURE_GRACE_SECONDS))
+        elif self._signal:
             self._tell_all("say", text=f"killing {name_ranks(late)}: --grace of {grace:g} s is up.")
         self._kill()
+
+    def _release(self, seconds: float) -> None:
+        """Lets finished ranks shut JAX down together, which needs all of them alive."""
+        if not any(state.exited for state in self._state.ranks):
+            self._tell_all("release")
+            self._await_idle(seconds)
 
     def _kill(self) -> None:
         self._tell_all("signal", number=int(signal.SIGKILL))

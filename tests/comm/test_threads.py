@@ -41,8 +41,8 @@ def test_each_rank_has_its_own_device():
     [("all_reduce", "all-reduce"), ("reduce_scatter", "reduce-scatter"), ("send", "permute")],
 )
 def test_a_call_is_the_xla_collective_of_its_name(kind, instruction):
-    devices = tuple(jax.devices()[:2])
-    _, program = programs._compile(programs.Collective(kind), devices, (8,), np.dtype("float32"))
+    devices = tuple(jax.devices()[: 2 if kind == "send" else 4])
+    _, program = programs._compile(programs.Collective(kind), devices, (16,), np.dtype("float32"))
     names = ["all-reduce", "reduce-scatter", "permute", "all-gather", "all-to-all"]
     assert [name for name in names if f"{name}(" in program.as_text()] == [instruction]
 
@@ -74,11 +74,11 @@ def test_a_rank_that_has_ended_fails_its_peers_before_the_deadline():
 
 def test_notes_of_past_calls_are_dropped():
     def call_often():
-        for _ in range(20):
-            comm.all_reduce(np.float32(1))
+        for _ in range(330):
+            comm.barrier()
         return current_world().store
 
-    assert len(comm.spawn(call_often, nprocs=2)[0]._values) <= 5
+    assert len(comm.spawn(call_often, nprocs=2)[0]._values) < 100
 
 
 def test_one_rank_alone_under_a_users_mesh_and_x64():

@@ -107,6 +107,8 @@ class Rule:
     linear: tuple[tuple[int, ...], ...] = ()
     # The reduce types that those groups carry. Ops that only move data carry all four.
     carries: tuple[str, ...] = LINEAR
+    # Propagation carries a group's partials only if they agree on every axis, not axis by axis.
+    carries_all_or_none: bool = False
     # Inputs that are combined into the result of a reduction, like a scatter's operand. They must
     # be partial when a reduced factor is split, or each device would count them.
     addends: tuple[int, ...] = ()

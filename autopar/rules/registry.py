@@ -9,6 +9,8 @@ from autopar.rules.factors import Rule, Signature
 Declaration = Callable[[Signature], Rule]
 
 DECLARATIONS: dict[str, Declaration] = {}
+# The primitives that JAX does not export, so that `get_spmd_rule` can find them by name.
+PRIMITIVES: dict[str, Any] = {}
 
 
 def rule(*names: str) -> Callable[[Declaration], Declaration]:

@@ -84,7 +84,7 @@ class Example:
 
 @cache
 def primitives():
-    """Every primitive that the installed JAX, and whatever else is imported, has defined, by name."""
+    """Every primitive that JAX, or whatever else is imported, has defined, by name."""
     return {obj.name: obj for obj in gc.get_objects() if _is_primitive(obj)}
 
 
@@ -100,11 +100,10 @@ def all_examples():
 def one_option_strategies(rule, sizes):
     """Each option on the last axis that it is allowed on, with the other axes idle."""
     idle, *others = rule.options
+    axes = range(len(sizes))
     strategies = []
     for option in others or [idle]:
-        placed = [
-            [option if a == b else idle for b in range(len(sizes))] for a in range(len(sizes))
-        ]
+        placed = [[option if axis == other else idle for other in axes] for axis in axes]
         strategies += [rule.strategy(row) for row in placed if rule.allows(row, sizes)][-1:]
     return strategies
 
@@ -198,7 +197,7 @@ def _pieces(value, axis, count, kind, rng):
 def _identity(kind, dtype):
     if kind not in ("max", "min"):
         return 0
-    if dtype == bool:
+    if dtype == np.bool_:
         return kind == "min"
     if jnp.issubdtype(dtype, jnp.integer):
         return np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max

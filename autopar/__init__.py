@@ -1,1 +1,76 @@
-"""SPMD auto-parallel training for JAX."""
+"""SPMD auto-parallel training for unmodified Flax models, on stock JAX."""
+
+from autopar import passes
+from autopar.errors import AutoparError
+from autopar.ops.add_n import add_n
+from autopar.ops.mean import mean
+from autopar.plan.inference import get_spmd_rule, infer_forward, infer_reverse
+from autopar.plan.report import Plan
+from autopar.plan.tensor_spec import DistTensorSpec
+from autopar.program.ir import Program
+from autopar.program.stamps import OpRole, auto_complete_op_role, chunk_id_guard, op_role_guard
+from autopar.rules.custom import register_spmd_rule
+from autopar.sharding.layout import to_named_sharding
+from autopar.sharding.local import from_local, local_map
+from autopar.sharding.mesh import ProcessMesh, get_mesh, set_mesh
+from autopar.sharding.partial_array import PartialArray
+from autopar.sharding.placements import Partial, Replicate, Shard
+from autopar.sharding.tensors import local_value, placements_of, reshard, shard_tensor, unshard
+from autopar.styles.activations import (
+    PrepareLayerInput,
+    PrepareLayerOutput,
+    SequenceParallelBegin,
+    SequenceParallelDisable,
+    SequenceParallelEnable,
+    SequenceParallelEnd,
+)
+from autopar.styles.weights import ColWiseParallel, Place, RowWiseParallel
+from autopar.training.parallelize import parallelize
+from autopar.training.static import to_static, trace
+from autopar.training.trainer import Trainer
+
+__all__ = [
+    "AutoparError",
+    "ColWiseParallel",
+    "DistTensorSpec",
+    "OpRole",
+    "Partial",
+    "PartialArray",
+    "Place",
+    "Plan",
+    "PrepareLayerInput",
+    "PrepareLayerOutput",
+    "ProcessMesh",
+    "Program",
+    "Replicate",
+    "RowWiseParallel",
+    "SequenceParallelBegin",
+    "SequenceParallelDisable",
+    "SequenceParallelEnable",
+    "SequenceParallelEnd",
+    "Shard",
+    "Trainer",
+    "add_n",
+    "auto_complete_op_role",
+    "chunk_id_guard",
+    "from_local",
+    "get_mesh",
+    "get_spmd_rule",
+    "infer_forward",
+    "infer_reverse",
+    "local_map",
+    "local_value",
+    "mean",
+    "op_role_guard",
+    "parallelize",
+    "passes",
+    "placements_of",
+    "register_spmd_rule",
+    "reshard",
+    "set_mesh",
+    "shard_tensor",
+    "to_named_sharding",
+    "to_static",
+    "trace",
+    "unshard",
+]

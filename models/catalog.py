@@ -1,8 +1,9 @@
 """The models that a config can name, and how each is handed to `parallelize`."""
 
 import dataclasses
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -38,12 +39,21 @@ FAMILIES = {
 }
 
 
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """NNX's metaclass hides a module's signature, so that of its `__init__` is read."""
+    if isinstance(function, functools.partial):
+        return parameters_of(function.func)
+    if isinstance(function, type) and issubclass(function, nnx.Module):
+        function = functools.partial(function.__init__, None)
+    return inspect.signature(function).parameters
+
+
 def without_weights(build: Callable[..., Any], seed: int) -> Any:
     """What `build` makes, in the form that lets `parallelize` create the weights sharded.
 
     That is a Linen module as it is, and a factory for an NNX module. Nothing is allocated.
     """
-    takes_rngs = "rngs" in inspect.signature(build).parameters
+    takes_rngs = "rngs" in parameters_of(build)
 
     def factory() -> Any:
         return build(rngs=nnx.Rngs(seed)) if takes_rngs else build()

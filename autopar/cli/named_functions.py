@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from autopar.errors import AutoparError, suggest
+from autopar.models.catalog import parameters_of
 
 
 def import_function(name: str, key: str) -> Callable[..., Any]:
@@ -42,7 +43,7 @@ def with_options(
     The caller passes the parameters in `supplied` later. `section_keys` are the section's
     other keys, of which an unknown option may be a misspelling.
     """
-    every = inspect.signature(function).parameters.values()
+    every = parameters_of(function).values()
     named = {
         parameter.name: parameter.default
         for parameter in every

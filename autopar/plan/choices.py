@@ -57,8 +57,11 @@ def follow_inputs(
                 option
                 for option in rule.options[1:]
                 if _continues(option, operands, axis)
+                and (option.factor or not rule.carries_all_or_none or _same_partials(operands))
                 and rule.allows(_with(options, axis, option), sizes)
             ]
+            if keep_partial:  # but never at the price of a split, which shares out the work
+                candidates = [option for option in candidates if option.factor] or candidates
             options[axis] = min(
                 [*candidates, rule.options[0]],
                 key=lambda option: _cost(option, operands, result, axis, sizes),
@@ -138,6 +141,10 @@ def _continues(option: Option, operands: Sequence[Operand], axis: int) -> bool:
     if option.factor is not None:
         return any(keeps and isinstance(state, int) for keeps, (_, state) in zip(kept, pairs))
     return any(kept) and all(keeps or o.is_zero for keeps, (o, _) in zip(kept, pairs))
+
+
+def _same_partials(operands: Sequence[Operand]) -> bool:
+    return len({operand.layout.partial for operand in operands if not operand.is_zero}) == 1
 
 
 def _cost(

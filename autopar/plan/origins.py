@@ -1,6 +1,6 @@
 """Where values come from, as far as it matters for placing them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import numpy as np
 
@@ -45,9 +45,9 @@ def weight_views(program: Program, weights: Iterable[Value]) -> set[Value]:
     return views
 
 
-def is_view(op: Op, views: set[Value]) -> bool:
+def is_view(op: Op, views: Container[Value]) -> bool:
     arrays = [value for value in op.inputs if value.size > 1]
-    if not arrays or not views.issuperset(arrays):
+    if not arrays or not all(value in views for value in arrays):
         return False
     largest = max(value.size for value in arrays)
     return all(value.size <= largest for value in op.outputs)

@@ -16,11 +16,14 @@ class Pins:
 
     inputs: Mapping[int, Layout] = field(default_factory=dict)
     outputs: Mapping[int, Layout] = field(default_factory=dict)
+    # Pinned inputs that may still take splits on the axes that their pin leaves replicated.
+    extendable: frozenset[int] = frozenset()
     # Output -> the input that it replaces in the next call, and whose layout it shares.
     ties: Mapping[int, int] = field(default_factory=dict)
     # Inputs that are parameters. Their splits say how to compute, so activations move to them...
     weights: frozenset[int] = frozenset()
-    # ...except on this axis, where they are only stored split and are gathered for use.
+    # ...except that these are only stored split on `storage_axis`, and are gathered for use.
+    stored: frozenset[int] = frozenset()
     storage_axis: int | None = None
     # Gather them again for the backward pass, in place of keeping them.
     regather: bool = False

@@ -38,6 +38,7 @@ class Placer:
         self.program, self.pins, self.mesh = program, pins, mesh
         self.sizes = tuple(mesh.shape)
         self.weights = weight_views(program, (program.inputs[index] for index in pins.weights))
+        self.stored = weight_views(program, (program.inputs[index] for index in pins.stored))
         self.zeros = zero_values(program)
         self.readers = Counter(value for op in program.ops for value in op.inputs)
         self.layouts: dict[Value, Layout] = {}
@@ -54,6 +55,7 @@ class Placer:
         for index, value in enumerate(program.inputs):
             self.layouts[value] = pins.inputs.get(index, Layout.replicated(value.ndim))
         open_inputs = [i for i in range(len(program.inputs)) if i not in pins.inputs]
+        open_inputs += pins.extendable
         for _ in range(2):
             self._settle_partials()
             self.forward(program)
@@ -71,7 +73,7 @@ class Placer:
             else self._output_demand(index) or self.layout(value).dividing(value.shape, self.sizes)
             for index, value in enumerate(program.outputs)
         )
-        transient = frozenset(self.weights if pins.regather else ())
+        transient = frozenset(self.stored if pins.regather else ())
         return self._placed(program).replace(transient=transient)
 
     def layout(self, value: Value) -> Layout:
@@ -175,7 +177,7 @@ class Placer:
                 self.readers[value],
                 value in self.zeros,
                 value in self.weights,
-                stored_on if value in self.weights else None,
+                stored_on if value in self.stored else None,
                 self.gathered.get(value, _NO_AXES),
                 self.deferrable.get(value, _NO_AXES),
             )

@@ -142,8 +142,8 @@ def check_divides(shape: Shape, layout: Layout, mesh: ProcessMesh) -> None:
             names = " x ".join(mesh.dim_names[axis] for axis in layout.dims[dim])
             raise AutoparError(
                 f"Dim {dim} of shape {list(shape)} has size {length}, which does not divide into "
-                f"the {ways} shards of mesh dim {names}. Pad it to {length + -length % ways}, shard "
-                "another dim, or shard it inside ap.to_static or ap.parallelize, which pad for you."
+                f"the {ways} shards of mesh dim {names}. Pad it to {length + -length % ways}, "
+                "shard another dim, or shard it inside ap.to_static or ap.parallelize, which pad."
             )
 
 

@@ -1,0 +1,187 @@
+"""The user's loss on one microbatch, traced once, with its results sorted by how they combine."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from autopar.errors import AutoparError
+from autopar.frontends.base import Frontend, Hooks
+from autopar.ops.mean import MEAN_ARITHMETIC, Mean, keeping_terms, sum_of_ratios
+from autopar.program.ir import Program
+from autopar.program.tracing import trace_program
+from autopar.sharding.mesh import ProcessMesh
+from autopar.training.batches import BatchType
+
+
+class Terms(NamedTuple):
+    """A scalar as a sum of `total / weight`. Adding these leaf by leaf combines microbatches."""
+
+    totals: tuple[Any, ...]
+    weights: tuple[Any, ...]
+
+    def value(self) -> jax.Array:
+        return sum_of_ratios(self.totals, self.weights)
+
+
+class Results(NamedTuple):
+    """The loss, and the leaves of `aux` by position."""
+
+    loss: Terms
+    scalars: dict[int, Terms]
+    arrays: dict[int, Any]
+
+
+@dataclass(frozen=True)
+class StepOutput:
+    """The loss, and whatever `loss_fn` returned beside it (or None)."""
+
+    loss: jax.Array
+    aux: Any
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """`program` maps the leaves of (params, mutables, key, batch) to those of `results`."""
+
+    program: Program
+    # Results and the new mutables, as shapes.
+    results: tuple[Results, Any]
+    aux_structure: Any
+    aux_names: list[str]
+    # The loss has a term whose weights autopar cannot see.
+    has_plain_scalar: bool
+
+
+class Objective:
+    def __init__(
+        self,
+        frontend: Frontend,
+        loss_fn: Callable[..., Any],
+        hooks: Hooks,
+        mesh: ProcessMesh,
+        *,
+        train: bool,
+    ) -> None:
+        self.frontend, self.loss_fn, self.hooks = frontend, loss_fn, hooks
+        self.mesh, self.train = mesh, train
+        self._traced: dict[tuple[Any, ...], Microbatch] = {}
+
+    def microbatch(self, batch: BatchType, rows: int) -> Microbatch:
+        key = (batch.structure, tuple((shape[1:], dtype) for shape, dtype in batch.leaves), rows)
+        if key not in self._traced:
+            self._traced[key] = self._trace(batch, rows)
+        return self._traced[key]
+
+    def check_combinable(self, batch: BatchType, rows: int) -> None:
+        """Refuse arrays in `aux` that have no meaning across microbatches or batches."""
+        traced = self.microbatch(batch, rows)
+        for index, array in traced.results[0].arrays.items():
+            # A second size tells a dim of examples from one that happens to be as long.
+            if array.shape[0] != rows or self._length(batch, 2 * rows, index) != 2 * rows:
+                raise AutoparError(
+                    f"aux{traced.aux_names[index]} has shape {list(array.shape)}, so it is neither "
+                    "a scalar nor an array with a row per example, and cannot be combined across "
+                    "microbatches or batches. Return it per example, or as ap.mean scalars."
+                )
+
+    def _length(self, batch: BatchType, rows: int, index: int) -> int:
+        return self.microbatch(batch, rows).results[0].arrays[index].shape[0]
+
+    def _trace(self, batch: BatchType, rows: int) -> Microbatch:
+        found: dict[str, Any] = {}
+
+        def run(params: Any, mutables: Any, key: jax.Array, batch: Any) -> tuple[Results, Any]:
+            def loss(model: Any) -> Any:
+                return call_loss(self.loss_fn, model, batch, train=self.train)
+
+            result, after = self.frontend.apply(
+                loss, params, mutables, key, train=self.train, hooks=self.hooks
+            )
+            after = jax.tree.map(_like, after, mutables)
+            return _sort_results(result, rows, found), after
+
+        key = jax.eval_shape(jax.random.key, 0)
+        args = (self.frontend.params, self.frontend.mutables, key, batch.abstract(rows))
+        program, results = trace_program(run, args, self.mesh, differentiable=True)
+        return Microbatch(program, results, **found)
+
+
+def call_loss(loss_fn: Callable[..., Any], model: Any, batch: Any, *, train: bool) -> Any:
+    mode = {"train": train} if "train" in inspect.signature(loss_fn).parameters else {}
+    try:
+        with keeping_terms(True):
+            return loss_fn(model, batch, **mode)
+    except (TypeError, AttributeError) as error:
+        if f"{Mean.__module__}.Mean" in str(error) or "'Mean'" in str(error):
+            raise AutoparError(MEAN_ARITHMETIC) from error
+        raise
+
+
+def to_output(values: Any, structure: Any) -> StepOutput:
+    """From what `finish` returned."""
+    aux, loss = values
+    return StepOutput(loss, structure.unflatten(aux[index] for index in sorted(aux)))
+
+
+def finish(results: Results) -> tuple[dict[int, Any], jax.Array]:
+    scalars = {index: terms.value() for index, terms in results.scalars.items()}
+    return scalars | results.arrays, results.loss.value()
+
+
+def _sort_results(result: Any, rows: int, found: dict[str, Any]) -> Results:
+    loss, aux = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    parts = jax.tree.leaves(loss) if isinstance(loss, Mean) else [loss]
+    if not all(_is_number(part) and np.ndim(part) == 0 for part in parts):
+        odd = next(part for part in parts if not _is_number(part) or np.ndim(part))
+        what = f"shape {list(np.shape(odd))}" if _is_number(odd) else f"type {type(odd).__name__}"
+        raise AutoparError(
+            f"loss_fn must return a scalar, or a pair (scalar, aux), but its loss has {what}. "
+            "Reduce it with ap.mean(losses)."
+        )
+    if not isinstance(loss, Mean) and not jnp.issubdtype(jnp.result_type(loss), jnp.floating):
+        raise AutoparError(f"The loss must be a float scalar, not {jnp.result_type(loss)}.")
+    pairs, structure = jax.tree.flatten_with_path(aux, is_leaf=lambda x: isinstance(x, Mean))
+    names = [jax.tree_util.keystr(path) for path, _ in pairs]
+    found.update(aux_structure=structure, aux_names=names)
+    found["has_plain_scalar"] = not isinstance(loss, Mean) or any(
+        isinstance(term, jax.core.Tracer) for term in loss.plain
+    )
+    results = Results(_terms(loss, rows), {}, {})
+    for index, (_, leaf) in enumerate(pairs):
+        if not isinstance(leaf, Mean) and not _is_number(leaf):
+            raise AutoparError(
+                f"aux{names[index]} is a {type(leaf).__name__}. aux can hold only arrays, numbers "
+                "and ap.mean results."
+            )
+        if isinstance(leaf, Mean) or np.ndim(leaf) == 0:
+            results.scalars[index] = _terms(leaf, rows)
+        else:
+            results.arrays[index] = leaf
+    return results
+
+
+def _terms(scalar: Any, rows: int) -> Terms:
+    mean = scalar if isinstance(scalar, Mean) else Mean((), (), (scalar,))
+    plain = [jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32)) for x in mean.plain]
+    return Terms(
+        (*mean.totals, *(x * rows for x in plain)),
+        (*mean.weights, *(jnp.asarray(rows, x.dtype) for x in plain)),
+    )
+
+
+def _is_number(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.generic | int | float)
+
+
+def _like(new: Any, old: Any) -> Any:
+    if jnp.shape(new) != old.shape:
+        raise AutoparError(
+            f"A mutable variable of shape {list(old.shape)} became {list(jnp.shape(new))} in "
+            "loss_fn. State must keep its shape from step to step."
+        )
+    return new if jnp.issubdtype(old.dtype, jax.dtypes.extended) else jnp.asarray(new, old.dtype)

@@ -1,0 +1,74 @@
+import jax
+import numpy as np
+import pytest
+from flax import linen, nnx
+
+from autopar.cli.config import OptimizerSection, load_config
+from autopar.cli.data import open_data
+from autopar.cli.job import build_optimizer, parallelize_arguments
+from autopar.errors import AutoparError
+
+NUMBERS = "data={function: 'support.user_code:numbers', options: {count: 9}}"
+
+
+def arguments(*overrides):
+    config = load_config("llama_tiny", overrides)
+    with open_data(config.data) as data:
+        return parallelize_arguments(config, data)
+
+
+def test_a_model_too_large_for_memory_is_described_without_being_built():
+    sizes = ["hidden_size=8192", "intermediate_size=28672", "num_hidden_layers=80"]
+    found = arguments(*(f"model.{size}" for size in sizes), "model.scan_layers=true")
+    shapes = jax.eval_shape(lambda: nnx.state(found["model"]()))
+    assert sum(leaf.size for leaf in jax.tree.leaves(shapes)) > 70e9
+
+
+def test_a_linen_model_is_passed_as_it_is():
+    model = arguments("model={name: gpt2, n_layer: 3}")["model"]
+    assert isinstance(model, linen.Module)
+    assert model.config.n_layer == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "rates"),
+    [
+        ({}, [1, 1, 1, 1, 1, 1]),
+        ({"warmup_steps": 3}, [0.25, 0.5, 0.75, 1, 1, 1]),
+        ({"warmup_steps": 1, "schedule": "cosine"}, [0.5, 1, 0.868198, 0.55, 0.231802, 0.1]),
+        ({"clip_norm": 0.5}, [0.5] * 6),
+        ({"momentum": 1.0}, [1, 2, 3, 4, 5, 6]),
+    ],
+)
+def test_the_optimizer_follows_its_section(options, rates):
+    optimizer = build_optimizer(OptimizerSection(name="sgd", learning_rate=1, **options), steps=5)
+    gradient = np.float32(-1)
+    _, updates = jax.lax.scan(
+        lambda state, _: optimizer.update(gradient, state)[::-1], optimizer.init(gradient), length=6
+    )
+    np.testing.assert_allclose(updates, rates, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["model.name=lama"], r"model.name is 'lama'.*'llama'"),
+        (["model.hiden_size=8"], r"Unknown key 'model.hiden_size'.*'hidden_size'"),
+        (["model.hidden_size=wide"], r"model.hidden_size is 'wide'.*integer"),
+        (["model.hidden_size=100"], r"multiple of num_attention_heads"),
+        (["optimizer.name=adamww"], r"Optax has no 'adamww'.*'adamw'"),
+        (["optimizer.learningrate=1"], r"Unknown key 'optimizer.learningrate'.*'learning_rate'"),
+        (["optimizer.b1=0,9"], r"optimizer.b1 is '0,9'. Give a number"),
+        (["parallel.mp_config.parallelize_plan=exprt"], r"Did you mean 'expert'"),
+        (["model={name: 'support.user_code:regressor'}"], r"only autopar's own models"),
+        (["model={name: 'support.user_code:regressor'}", "parallel="], r"model.hidden is missing"),
+        (["model={name: 'support.user_code:points'}", "parallel="], r"returned a list"),
+        (["loss=nowhere:loss"], r"loss: cannot import 'nowhere:loss'"),
+        (["loss=support.user_code.loss"], r"package.module:function"),
+        (["data.function=os:getpid"], r"Return a sequence of examples"),
+        ([NUMBERS], r"default loss needs"),
+    ],
+)
+def test_a_bad_section_is_refused(overrides, message):
+    with pytest.raises(AutoparError, match=message):
+        arguments(*overrides)

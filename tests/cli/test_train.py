@@ -1,0 +1,135 @@
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from autopar.cli.main import main
+from support import user_code
+
+OWN_CODE = """
+model: {name: "support.user_code:regressor", hidden: 16}
+loss: support.user_code:squared_error
+data: {function: "support.user_code:points", batch_size: 32, holdout: 0.2}
+optimizer: {name: sgd, learning_rate: 1e-1}
+mesh: {dp: -1, mp: 2}
+parallel:
+  mp_config:
+    parallelize_plan:
+      layers.0: {style: ColWiseParallel, gather_output: true}
+      layers.1: RowWiseParallel
+steps: 4
+eval_every: 3
+log_file: logs/run.jsonl
+"""
+SMALL_LLAMA = ["model.hidden_size=32", "model.intermediate_size=32", "model.num_hidden_layers=1"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("own.yaml").write_text(OWN_CODE)
+
+
+def logged(key):
+    records = map(json.loads, Path("logs/run.jsonl").read_text().splitlines())
+    return {record["step"]: record[key] for record in records if key in record}
+
+
+def python(*arguments):
+    env = {k: v for k, v in os.environ.items() if k not in ("XLA_FLAGS", "JAX_NUM_CPU_DEVICES")}
+    env["PYTHONPATH"] = str(Path(__file__).parents[1])
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=400, env=env)
+
+
+def assert_losses_of_a_plain_loop():
+    """One batch is all the training examples, so their order does not matter."""
+    graph, params = nnx.split(user_code.regressor(16, nnx.Rngs(0)))
+    xs = np.stack([point["x"] for point in user_code.points()])
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss_and_grads(params, x):
+        return optax.squared_error(nnx.merge(graph, params)(x), x[:, :2]).mean()
+
+    losses, held_out = {}, {}
+    for step in range(5):
+        losses[step + 1], grads = loss_and_grads(params, xs[:32])
+        held_out[step], _ = loss_and_grads(params, xs[32:])
+        params = jax.tree.map(lambda p, g: p - 0.1 * g, params, grads)
+    assert logged("loss") == pytest.approx({i: float(losses[i]) for i in (1, 2, 3, 4)}, rel=1e-5)
+    assert logged("eval_loss") == pytest.approx(
+        {i: float(held_out[i]) for i in (0, 3, 4)}, rel=1e-5
+    )
+
+
+def test_the_users_own_model_loss_and_data_train_as_in_a_plain_loop(capsys):
+    assert main(["train", "own.yaml"]) == 0
+    assert_losses_of_a_plain_loop()
+    assert list(logged("absolute_error")) == [1, 2, 3, 4]
+    out = capsys.readouterr().out
+    assert re.search(r"^step 4/4  loss \d\.\d{4}  .* examples/s$", out, re.MULTILINE)
+    assert "\x1b" not in out
+
+
+def test_a_nan_loss_stops_the_run(capsys):
+    assert main(["train", "own.yaml", "data.options.poisoned=3", "data.holdout=0"]) == 1
+    *_, (step, loss) = logged("loss").items()
+    assert loss is None
+    assert f"The loss at step {step} is nan" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("parallel.dp_confg={}", "dp_config"),
+        ("mesh.mp=3", "8"),
+        ("model.vocab_size=128", "Raise the model's vocab_size"),
+        ("log_file=own.yaml/log", "Cannot write"),
+    ],
+)
+def test_a_refusal_is_a_message_and_a_status(capsys, override, message):
+    assert main(["train", "llama_tiny", *SMALL_LLAMA, override]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_the_command_starts_without_jax():
+    code = "import sys, autopar.cli.main; sys.exit('jax' in sys.modules)"
+    assert python("-c", code).returncode == 0
+
+
+def test_a_typo_prints_no_traceback():
+    result = python("-m", "autopar", "train", "llama_tiny", "step=3")
+    assert result.returncode == 1
+    assert result.stderr == "autopar: error: step=3: unknown key 'step'. Did you mean 'steps'?\n"
+
+
+@pytest.mark.slow
+def test_the_shipped_llama_learns_english_on_8_cpu_devices():
+    overrides = [*SMALL_LLAMA, "steps=40", "data.batch_size=8", "log_file=logs/run.jsonl"]
+    result = python("-m", "autopar", "train", "llama_tiny", *overrides)
+    assert result.returncode == 0, result.stderr
+    assert "8 CPU devices" in result.stdout
+    assert "tokens/s" in result.stdout
+    held_out = logged("eval_loss")
+    assert held_out[0] == pytest.approx(np.log(256), rel=0.02)
+    assert held_out[40] < 4
+
+
+@pytest.mark.slow
+def test_two_processes_give_the_same_losses_and_only_one_reports():
+    launch = ["-m", "autopar", "launch", "--nproc", "2", "--devices-per-proc", "2"]
+    result = python(*launch, "-m", "autopar", "train", "own.yaml")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert_losses_of_a_plain_loop()
+    assert result.stdout.count("step 4/4  loss") == 1
+    assert len(Path("logs/run.jsonl").read_text().splitlines()) == 4 + 3

@@ -15,6 +15,7 @@ from autopar.training.arguments import split_arguments
 from autopar.training.batches import BatchType, feed, inspect_batch
 from autopar.training.evaluation import combine
 from autopar.training.objective import Objective, StepOutput, to_output
+from autopar.training.pieces import Piece
 from autopar.training.programs import Lowered, Programs
 from autopar.training.reporting import step_plan
 from autopar.training.state import TrainState, step_key
@@ -170,6 +171,21 @@ class Trainer:
             return verify(
                 self._programs, self._objective("verify"), self._leaves, batch, output, grads
             )
+
+    # A subclass that keeps its state in another way overrides the next three.
+
+    @property
+    def _shapes(self) -> TrainState:
+        """The state's logical shapes and dtypes, which depend on no mesh or plan."""
+        return self._storage.shapes
+
+    def _pieces(self) -> list[Piece]:
+        """Arrays that cover the state, listed alike in every process."""
+        return [Piece(index, array) for index, array in enumerate(self._leaves)]
+
+    def _take(self, arrays: list[Any]) -> None:
+        """Replace the array of each piece by one of the same type and sharding."""
+        self._leaves = arrays
 
     @cached_property
     def _params(self) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from autopar.lowering.buckets import BUCKET, form_buckets, run_bucket
 from autopar.program.evaluation import Environment, apply, bind
 from autopar.program.ir import Op, Program, Value
 from autopar.rules.factors import Blocks, Rule
@@ -24,6 +25,7 @@ class Interpreter:
 
     def call(self, program: Program, *stored: Any) -> list[Any]:
         """Run a whole program. At its edges, a dim that does not divide is padded."""
+        program = form_buckets(program, self.sizes)
         args = [cut_to(x, value.shape) for x, value in zip(stored, program.inputs, strict=True)]
         return [
             pad_to(jnp.asarray(x), layout.padded_shape(value.shape, self.sizes))
@@ -38,11 +40,16 @@ class Interpreter:
             for x, value, layout in zip(args, level.inputs, level.input_layouts, strict=True)
         )
         # Constraints cost tracing time, so values whose layout XLA cannot mistake go without.
-        resharded = {op.inputs[0] for op in level.body if "step" in op.params}
+        resharded = {
+            v for op in level.body if "step" in op.params or op.name == BUCKET for v in op.inputs
+        }
         for op in level.body:
             operands = [arrays[value] for value in op.inputs]
             if "step" in op.params:
                 arrays[op.outputs[0]] = lower_step(operands[0], op.params["step"], self.mesh)
+                continue
+            if op.name == BUCKET:
+                arrays.update(zip(op.outputs, run_bucket(operands, op.params["steps"], self.mesh)))
                 continue
             with jax.named_scope(op.path or "autopar"):
                 results = self._apply(op, operands)

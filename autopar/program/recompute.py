@@ -4,6 +4,7 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ import jax
 from autopar.errors import AutoparError
 from autopar.program.evaluation import Environment, apply_stamped, evaluate
 from autopar.program.ir import Program
+from autopar.program.stamps import UNSET, chunk_id_guard
 
 _POLICIES = {"full": None, "dots": jax.checkpoint_policies.dots_with_no_batch_dims_saveable}
 _NUMBERED = re.compile(r"(?:^|[._])(\d+)(?=\.|$)")
@@ -36,7 +38,8 @@ def with_recompute(program: Program, mode: str) -> Callable[..., list[Any]]:
 
     def run(*args: Any) -> list[Any]:
         arrays = Environment(zip(program.inputs, args, strict=True))
-        for block, ops in itertools.groupby(program.body, lambda op: blocks[op.path]):
+        groups = itertools.groupby(program.body, lambda op: (blocks[op.path], op.chunk_id))
+        for (block, chunk), ops in groups:
             if block is None:
                 for op in ops:
                     run_body: Any = scanned if op.name == "scan" else evaluate
@@ -44,7 +47,8 @@ def with_recompute(program: Program, mode: str) -> Callable[..., list[Any]]:
                     arrays.update(zip(op.outputs, results))
             else:
                 part = program.section(list(ops))
-                results = checkpoint(partial(evaluate, part))(*(arrays[v] for v in part.inputs))
+                with nullcontext() if chunk == UNSET else chunk_id_guard(chunk):
+                    results = checkpoint(partial(evaluate, part))(*(arrays[v] for v in part.inputs))
                 arrays.update(zip(part.outputs, results))
         return [arrays[value] for value in program.outputs]
 

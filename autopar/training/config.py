@@ -81,10 +81,24 @@ class CpConfig(MpConfig):
     mesh_dim: str = "cp"
 
 
+class PpConfig(_Section):
+    split_spec: Any = None
+    schedule_mode: Literal["FThenB", "1F1B", "VPP", "ZBH1"] = "1F1B"
+    vpp_degree: int = pydantic.Field(1, ge=1)
+    mesh_dim: str = "pp"
+
+
+class AutoConfig(_Section):
+    memory_limit: pydantic.ByteSize | None = None
+    time_limit: float = pydantic.Field(30, gt=0)
+
+
 class Config(_Section):
     dp_config: DpConfig | None = None
     mp_config: MpConfig | None = None
     cp_config: CpConfig | None = None
+    pp_config: PpConfig | None = None
+    auto_config: AutoConfig | None = None
     accumulate_steps: int = pydantic.Field(1, ge=1)
     recompute: Literal["none", "dots", "full"] = "none"
     amp: Literal["bfloat16", "float16"] | None = None
@@ -95,7 +109,7 @@ class Config(_Section):
 
     @property
     def is_manual(self) -> bool:
-        return self.dp_config is not None or bool(self.style_sections)
+        return any((self.dp_config, self.mp_config, self.cp_config, self.pp_config))
 
 
 def parse_config(config: Mapping[str, Any] | None) -> Config:

@@ -121,6 +121,9 @@ class Programs:
         program, result = trace_program(fn, (self.storage.shapes, args), self.mesh, stamp=stamp)
         return lower_precision(program, self.config.amp) if self.config.amp else program, result
 
+    def place(self, program: Program, pins: Pins) -> Program:
+        return lower_reshards(partition(propagate(program, pins)))
+
     def _lower(
         self,
         fn: Callable[..., Any],
@@ -142,8 +145,7 @@ class Programs:
             storage_axis=self.data_axis,
             regather=self.dp.reshard_after_forward,
         )
-        lowered = lower_reshards(partition(propagate(program, pins)))
-        return Lowered(lowered, result, accumulation and accumulation.aux_structure)
+        return Lowered(self.place(program, pins), result, accumulation and accumulation.aux_structure)
 
     def _accumulation(self, objective: Objective, batch_type: BatchType) -> Accumulation:
         def pin_rows(x: jax.Array) -> jax.Array:

@@ -1,6 +1,5 @@
 """Halo exchange: what a block must borrow from its neighbours before a window slides over it."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from autopar.rules.factors import Blocks, Exchange, Factor
+from autopar.rules.neighbours import send
 
 
 class Slide(NamedTuple):
@@ -147,21 +147,11 @@ def _cut(blocks: Blocks, slides: Sequence[Slide]) -> list[tuple[Slide, Halo]]:
 
 
 def _borrow(blocks: Blocks, slide: Slide, halo: Halo, block: jax.Array) -> jax.Array:
-    names, ranks = _ranks(blocks, slide.factor)
+    ways = blocks.ways(slide.factor)
     pieces = {0: block}
     for distance, rows in halo.hops():
         start = halo.block - rows if distance < 0 else 0
         lent = lax.slice_in_dim(block, start, start + rows, axis=slide.dim)
-        borrowers = [index for index in range(len(ranks)) if 0 <= index + distance < len(ranks)]
-        pairs = [(ranks[index + distance], ranks[index]) for index in borrowers]
-        pieces[distance] = lax.ppermute(lent, names, pairs)  # those with no lender get zeros
+        pairs = [(at + distance, at) for at in range(ways) if 0 <= at + distance < ways]
+        pieces[distance] = send(blocks, slide.factor, lent, pairs)
     return lax.concatenate([pieces[distance] for distance in sorted(pieces)], slide.dim)
-
-
-def _ranks(blocks: Blocks, factor: str) -> tuple[tuple[str, ...], list[int]]:
-    """The factor's axes in mesh order, in which `ppermute` counts, and each block's rank there."""
-    axes = blocks.splits[factor]
-    strides = {a: math.prod(blocks.sizes[later] for later in axes if later > a) for a in axes}
-    offsets = ([at * strides[axis] for at in range(blocks.sizes[axis])] for axis in axes)
-    names = tuple(blocks.names[axis] for axis in sorted(axes))
-    return names, [sum(parts) for parts in itertools.product(*offsets)]

@@ -1,12 +1,23 @@
 """Grouped-query self-attention with rotary embeddings."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from autopar.models.causal_attention import causal_attention
 from autopar.models.llama.config import LlamaConfig
 from autopar.models.llama.projection import projection
+
+
+@functools.lru_cache(maxsize=8)
+def _rotation(seq: int, head_dim: int, theta: float) -> tuple[np.ndarray, np.ndarray]:
+    """As constants: XLA would work out traced sines anew for each row and head."""
+    frequencies = (theta ** -(np.arange(0, head_dim, 2) / head_dim)).astype(np.float32)
+    angles = np.arange(seq, dtype=np.float32)[:, None, None] * frequencies
+    return np.cos(angles), np.sin(angles)
 
 
 def rotate(x: jax.Array, theta: float) -> jax.Array:
@@ -15,9 +26,7 @@ def rotate(x: jax.Array, theta: float) -> jax.Array:
     Feature i pairs with feature i + head_dim/2, as Hugging Face's weights expect.
     """
     _, seq, _, head_dim = x.shape
-    frequencies = 1 / theta ** (jnp.arange(0, head_dim, 2, dtype=jnp.float32) / head_dim)
-    angles = jnp.arange(seq, dtype=jnp.float32)[:, None, None] * frequencies
-    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
+    cos, sin = (table.astype(x.dtype, copy=False) for table in _rotation(seq, head_dim, theta))
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 

@@ -1,0 +1,43 @@
+"""What a module holds and does, for the styles that must look inside one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from autopar.sharding.layout import Shape
+from autopar.styles.base import ModelPins
+
+
+def shapes_under(pins: ModelPins, path: str) -> dict[str, Shape]:
+    """The parameters of a module and of all those in it, by path."""
+    prefix = f"{path}." if path else ""
+    return {
+        param: pins.outline.shapes[param]
+        for module in pins.outline.modules.values()
+        if f"{module.path}.".startswith(prefix)
+        for param in module.params.values()
+    }
+
+
+def over_arrays(
+    call: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    is_wanted: Callable[[Any], bool],
+) -> tuple[list[Any], Callable[..., Any]]:
+    """A call's wanted array arguments in order, and the call as a function of the first of them."""
+    leaves, structure = jax.tree.flatten((args, list(kwargs.values())))
+    found = [
+        position
+        for position, leaf in enumerate(leaves)
+        if isinstance(leaf, jax.Array | np.ndarray) and is_wanted(leaf)
+    ]
+
+    def call_with(*arrays: Any) -> Any:
+        changed = dict(enumerate(leaves)) | dict(zip(found, arrays))
+        new_args, values = structure.unflatten(changed.values())
+        return call(*new_args, **dict(zip(kwargs, values)))
+
+    return [leaves[position] for position in found], call_with

@@ -1,0 +1,20 @@
+"""Root-mean-square normalisation."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from autopar.models.llama.config import LlamaConfig
+
+
+class RMSNorm(nnx.Module):
+    """It scales last. `nnx.RMSNorm` scales first, which saves a second full-size activation."""
+
+    def __init__(self, config: LlamaConfig) -> None:
+        self.epsilon = config.rms_norm_eps
+        self.scale = nnx.Param(jnp.ones(config.hidden_size))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        unit = wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.epsilon)
+        return unit.astype(x.dtype) * self.scale[...]

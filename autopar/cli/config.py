@@ -51,11 +51,24 @@ class DataSection(_Section, frozen=True):
         return self
 
 
+class CheckpointSection(_Section, frozen=True):
+    directory: str | None = None
+    every: PositiveInt = 100
+    keep: PositiveInt | None = 3
+
+    @pydantic.model_validator(mode="after")
+    def _has_directory(self) -> Self:
+        if self.model_fields_set and "directory" not in self.model_fields_set:
+            raise ValueError("nothing is saved without checkpoint.directory. Add it")
+        return self
+
+
 class RunConfig(_Section, frozen=True):
     model: ModelSection
     loss: str | None = None
     optimizer: OptimizerSection = OptimizerSection()
     data: DataSection = DataSection()
+    checkpoint: CheckpointSection = CheckpointSection()
     mesh: dict[str, int] | None = None
     parallel: dict[str, Any] | None = None
     steps: PositiveInt = 100

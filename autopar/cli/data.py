@@ -2,13 +2,17 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import grain
+import jax
+import numpy as np
 
+import autopar as ap
 from autopar.cli.config import DataSection
 from autopar.cli.named_functions import import_function, with_options
 from autopar.cli.text_files import read_text
@@ -25,14 +29,44 @@ class Data:
     batch_size: int
     vocab_size: int | None  # None for data that the user's function made
 
-    def training_batches(self, seed: int) -> grain.MapDataset:
-        """Endless, and shuffled anew each epoch. Batch i depends on the seed and i alone."""
-        return self.training.shuffle(seed=seed).repeat().batch(self.batch_size)
+    def training_rows(self, seed: int, start: int = 0) -> Iterator[grain.MapDataset]:
+        """The rows of each batch, not yet read, from example `start` of the run on.
 
-    def held_out_batches(self, limit: int | None) -> Iterator[Any]:
+        They are endless, and shuffled anew each epoch. The seed and `start` alone decide them.
+        """
+        stream = self.training.shuffle(seed=seed).repeat()
+        return (stream[i : i + self.batch_size] for i in itertools.count(start, self.batch_size))
+
+    def held_out_rows(self, limit: int | None) -> Iterator[grain.MapDataset]:
         if self.held_out is not None:
-            batches = self.held_out.batch(self.batch_size)
-            yield from (batches[index] for index in range(len(batches))[:limit])
+            for start in range(0, len(self.held_out), self.batch_size)[:limit]:
+                yield self.held_out[start : start + self.batch_size]
+
+
+def read(rows: grain.MapDataset) -> Any:
+    """The rows as one batch."""
+    try:
+        return rows.batch(len(rows))[0]
+    except ValueError as error:
+        if "same structure" not in str(error):
+            raise
+        kinds = {str(jax.tree.map(np.shape, row)) for row in rows}
+        raise AutoparError(
+            f"Examples must have the same fields and shapes to make a batch, but there are "
+            f"{' and '.join(sorted(kinds)[:2])}. Pad them alike in data.function."
+        ) from None
+
+
+def on_devices(batches: Iterable[grain.MapDataset], trainer: ap.Trainer) -> Iterator[Any]:
+    """Each process reads its own share of a batch, unless there are too few rows to share."""
+    rank, size = jax.process_index(), jax.process_count()
+
+    def share(rows: grain.MapDataset) -> grain.MapDataset:
+        return rows[len(rows) * rank // size : len(rows) * (rank + 1) // size]
+
+    for is_shared, run in itertools.groupby(batches, lambda rows: len(rows) >= size):
+        own = map(read, map(share, run) if is_shared else run)
+        yield from ap.shard_dataloader(own, trainer, is_dataset_splitted=is_shared)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import pydantic
 
 import autopar as ap
 from autopar.cli.config import ModelSection, OptimizerSection, RunConfig
-from autopar.cli.data import Data
+from autopar.cli.data import Data, read
 from autopar.cli.named_functions import import_function, with_options
 from autopar.errors import AutoparError, suggest
 from autopar.models.catalog import FAMILIES, without_weights
@@ -24,7 +24,7 @@ def parallelize_arguments(config: RunConfig, data: Data) -> dict[str, Any]:
         "config": _parallel_section(config),
         "optimizer": build_optimizer(config.optimizer, config.steps),
         "loss_fn": _loss(config, data),
-        "example_batch": data.training_batches(config.seed)[0],
+        "example_batch": read(next(data.training_rows(config.seed))),
         "model": without_weights(_model_builder(config.model), config.seed),
         "mesh": config.mesh,
         "seed": config.seed,

@@ -4,6 +4,9 @@ import argparse
 import math
 import os
 
+from autopar.comm.job import Address, Job
+from autopar.comm.launcher import launch
+from autopar.comm.world import DEFAULT_TIMEOUT, checked_timeout
 from autopar.errors import AutoparError
 
 
@@ -40,11 +43,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # Imported here, as they load JAX, and `autopar --help` should be quick.
-    from autopar.comm.job import Address, Job
-    from autopar.comm.launcher import launch
-    from autopar.comm.world import DEFAULT_TIMEOUT, checked_timeout
-
     _check_numbers(args)
     coordinator = Address.parse(args.coordinator) if args.coordinator else None
     job = Job(

@@ -17,5 +17,4 @@ def run(args: argparse.Namespace) -> int:
 
     from autopar.cli.train_loop import train
 
-    train(config)
-    return 0
+    return train(config)

@@ -1,8 +1,12 @@
 """The loop of `autopar train`."""
 
+import contextlib
+import itertools
 import math
+import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -10,65 +14,88 @@ import numpy as np
 
 import autopar as ap
 from autopar.cli.config import RunConfig
-from autopar.cli.data import Data, open_data
+from autopar.cli.data import Data, on_devices, open_data
 from autopar.cli.devices import describe_devices, start_devices
 from autopar.cli.job import parallelize_arguments
 from autopar.cli.progress import Progress, open_progress
+from autopar.cli.resuming import RunState
+from autopar.cli.termination import Terminated, deferred_sigterm
 from autopar.errors import AutoparError
 
 
-def train(config: RunConfig) -> None:
+def train(config: RunConfig) -> int:
+    """Returns the exit status."""
     start_devices()
     silent = jax.process_index() != 0
-    with (
-        open_data(config.data) as data,
-        open_progress(config.steps, config.log_file, silent=silent) as progress,
-    ):
+    with contextlib.ExitStack() as stack:
+        data = stack.enter_context(open_data(config.data))
+        progress = stack.enter_context(open_progress(config.steps, config.log_file, silent=silent))
         progress.say(describe_devices())
         trainer = ap.parallelize(**parallelize_arguments(config, data))
         progress.say(trainer.plan)
-        loop = _Loop(trainer, config, data, progress)
-        loop.evaluate(0)
-        stride = config.eval_every or config.steps
-        for start in range(0, config.steps, stride):
-            stop = min(start + stride, config.steps)
-            loop.train(start, stop)
-            loop.evaluate(stop)
+        state, directory = RunState(trainer, config.checkpoint), config.checkpoint.directory
+        if state.step:
+            progress.say(f"Resuming from step {state.step} in {directory}.")
+        check = stack.enter_context(deferred_sigterm()) if directory else lambda: None
+        status = 0
+        try:
+            _Loop(trainer, config, data, progress, state, check).run()
+        except Terminated:
+            progress.say("Stopping on SIGTERM.")
+            status = 128 + signal.SIGTERM
+        state.save()
+        trainer.wait()
+        if directory and state.step:
+            progress.say(f"Step {state.step} is saved in {directory}.")
+        return status
 
 
+@dataclass
 class _Loop:
-    def __init__(self, trainer: Any, config: RunConfig, data: Data, progress: Progress) -> None:
-        self.trainer, self.config, self.data, self.progress = trainer, config, data, progress
-        self.batches = data.training_batches(config.seed)
-        self.last_finish = 0.0
+    trainer: ap.Trainer
+    config: RunConfig
+    data: Data
+    progress: Progress
+    state: RunState
+    check_sigterm: Callable[[], None]
 
-    def train(self, start: int, stop: int) -> None:
-        """Run steps `start + 1` to `stop`. When it returns, all their losses were finite."""
-        self.last_finish = time.perf_counter()
-        batch = self.batches[start]
-        for step in range(start + 1, stop + 1):
-            output = self.trainer.step(batch)
-            batch = self.batches[step]  # Read while the devices work.
-            self._record(step, output)
+    def run(self) -> None:
+        config, state = self.config, self.state
+        first = state.step + 1
+        self._evaluate()
+        rows = self.data.training_rows(config.seed, state.examples_read)
+        batches = self._checked(itertools.islice(rows, max(config.steps - state.step, 0)))
+        started = time.perf_counter()
+        for batch in batches:
+            step, output = state.step + 1, self.trainer.step(batch)
+            figures = _figures(output)
+            if step > first:  # The first step's time is mostly compilation.
+                figures |= self._speed(time.perf_counter() - started)
+            show = step % config.log_every == 0 or step in (first, config.steps)
+            self.progress.record(step, figures, show=show)
+            _check_finite(figures["loss"], f"The loss at step {step}")
+            state.advance(config.data.batch_size)
+            if step == config.steps or (config.eval_every and step % config.eval_every == 0):
+                self._evaluate()
+            started = time.perf_counter()
 
-    def evaluate(self, step: int) -> None:
+    def _evaluate(self) -> None:
         if self.data.held_out is not None:
-            output = self.trainer.evaluate(self.data.held_out_batches(self.config.eval_batches))
+            step, rows = self.state.step, self.data.held_out_rows(self.config.eval_batches)
+            output = self.trainer.evaluate(self._checked(rows))
             figures = {f"eval_{name}": value for name, value in _figures(output).items()}
             self.progress.record(step, figures, show=True)
             _check_finite(figures["eval_loss"], f"The held-out loss after step {step}")
 
-    def _record(self, step: int, output: Any) -> None:
-        figures = _figures(output)
-        now = time.perf_counter()
-        if step > 1:  # The first step's time is mostly compilation.
-            section = self.config.data
-            unit, each = ("examples", 1) if section.function else ("tokens", section.seq_len)
-            figures[f"{unit}_per_second"] = section.batch_size * each / (now - self.last_finish)
-        self.last_finish = now
-        show = step % self.config.log_every == 0 or step in (1, self.config.steps)
-        self.progress.record(step, figures, show=show)
-        _check_finite(figures["loss"], f"The loss at step {step}")
+    def _checked(self, rows: Iterable[Any]) -> Iterator[Any]:
+        for batch in on_devices(rows, self.trainer):
+            self.check_sigterm()
+            yield batch
+
+    def _speed(self, seconds: float) -> dict[str, float]:
+        section = self.config.data
+        unit, each = ("examples", 1) if section.function else ("tokens", section.seq_len)
+        return {f"{unit}_per_second": section.batch_size * each / seconds}
 
 
 def _figures(output: Any) -> dict[str, float]:

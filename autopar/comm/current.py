@@ -17,9 +17,11 @@ _lock = threading.Lock()
 
 
 def current_world(timeout: float | None = None) -> World:
+    return this_thread.world if hasattr(this_thread, "world") else process_world(timeout)
+
+
+def process_world(timeout: float | None = None) -> World:
     global _process_world
-    if hasattr(this_thread, "world"):
-        return this_thread.world
     with _lock:
         if _process_world is None:
             timeout = timeout or joining.job_timeout()

@@ -43,6 +43,12 @@ def step_key(state: TrainState) -> jax.Array:
     return jax.random.fold_in(jax.random.wrap_key_data(state.rng), state.step)
 
 
+def _by_host(x: Any) -> Any:
+    """Splitting an array that is on one device would compile a program for each shape."""
+    is_plain = isinstance(x, jax.Array) and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return jax.device_get(x) if is_plain and len(x.devices()) == 1 else x
+
+
 @dataclass(frozen=True)
 class Storage:
     """A pytree of logical shapes, and a layout for each leaf. What does not divide is padded."""
@@ -96,9 +102,8 @@ class Storage:
     def spread(self, tree: Any) -> Any:
         """A pytree in logical shapes, from the host or any devices, on this mesh."""
         with no_ambient_mesh():
-            return self.structure.unflatten(
-                map(put, jax.tree.leaves(tree), self.logical_shardings())
-            )
+            leaves = map(_by_host, jax.tree.leaves(tree))
+            return self.structure.unflatten(map(put, leaves, self.logical_shardings()))
 
     def store(self, tree: Any) -> list[jax.Array]:
         """A copy of a pytree whose leaves have their logical or their stored shapes."""

@@ -1,6 +1,7 @@
 """The Trainer: state on the devices, and the compiled programs that advance it."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import os
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,50 +9,28 @@ import jax
 import numpy as np
 
 from autopar.errors import AutoparError
-from autopar.lowering.executable import Executable
 from autopar.plan.report import Plan
 from autopar.sharding.dispatch import no_ambient_mesh
+from autopar.training import checkpoints
+from autopar.training.agreement import start_together
 from autopar.training.arguments import split_arguments
-from autopar.training.batches import BatchType, feed, inspect_batch
+from autopar.training.batches import BatchType, inspect_batch
 from autopar.training.evaluation import combine
+from autopar.training.layouts import rows_layout
 from autopar.training.objective import Objective, StepOutput, to_output
 from autopar.training.pieces import Piece
 from autopar.training.programs import Lowered, Programs
 from autopar.training.reporting import step_plan
+from autopar.training.runner import MeshRunner, Runner
 from autopar.training.state import TrainState, step_key
 from autopar.training.verification import Verification, verify
-
-
-class _Runner:
-    """One program on the trainer's mesh."""
-
-    def __init__(self, lowered: Lowered, mesh: jax.sharding.Mesh, name: str, donated: int) -> None:
-        self.lowered = lowered
-        self.executable = Executable(lowered.program, mesh, name, range(donated))
-        self.has_run = False
-
-    def __call__(self, state: Sequence[jax.Array], args: Sequence[Any]) -> list[jax.Array]:
-        fed = map(feed, args, self.executable.input_types[len(state) :])
-        outputs = self.executable(*state, *fed)
-        self.has_run = True
-        return outputs
-
-    def unflatten(self, outputs: Sequence[jax.Array]) -> Any:
-        return jax.tree.structure(self.lowered.result).unflatten(outputs)
-
-    @cached_property
-    def _output_structure(self) -> Any:
-        return jax.tree.structure(self.lowered.result[1])
-
-    def split(self, outputs: list[jax.Array]) -> tuple[list[jax.Array], StepOutput]:
-        """For a program that returns (something, (aux, loss))."""
-        cut = len(outputs) - self._output_structure.num_leaves
-        values = self._output_structure.unflatten(outputs[cut:])
-        return outputs[:cut], to_output(values, self.lowered.aux_structure)
+from autopar.training.weights import copies_weights, loaded
 
 
 class Trainer:
     """Made by `ap.parallelize`."""
+
+    _planned_batch: BatchType | None = None
 
     def __init__(
         self,
@@ -60,17 +39,18 @@ class Trainer:
         make_state: Callable[[], list[jax.Array]],
     ) -> None:
         self._programs, self._storage, self._example = programs, programs.storage, example
-        self._runners: dict[tuple[str, Hashable], _Runner] = {}
+        self._runners: dict[tuple[str, Hashable], Runner] = {}
         self._evaluated: dict[Callable[..., Any], Objective] = {}
-        if example is not None and programs.objective is not None:
-            self._runner("step", example)  # so that bad input is refused before anything compiles
+        self._planned_batch = example if programs.objective is not None else None
+        if self._planned_batch is not None:
+            self._runner("step", self._planned_batch)  # refuses bad input before anything compiles
         self._leaves = make_state()
 
     def step(self, batch: Any) -> StepOutput:
         """One update. It returns without waiting for the devices."""
         leaves, batch_type = inspect_batch(batch)
         runner = self._runner("step", batch_type)
-        self._leaves, output = runner.split(runner(self._leaves, leaves))
+        self._leaves, output = runner.split(self._run("step", runner, leaves))
         self._example = self._example or batch_type
         return output
 
@@ -78,7 +58,7 @@ class Trainer:
         """What `step` would return, and the gradients keyed like `params`. Nothing is updated."""
         leaves, batch_type = inspect_batch(batch)
         runner = self._runner("gradients", batch_type)
-        grads, output = runner.split(runner(self._leaves, leaves))
+        grads, output = runner.split(self._run("value_and_grad", runner, leaves))
         return output, dict(zip(self._programs.frontend.outline.shapes, grads))
 
     def evaluate(
@@ -99,7 +79,7 @@ class Trainer:
                 with no_ambient_mesh():
                     objective.check_combinable(batch_type, -(-batch_type.rows // microbatches))
             first = np.asarray(number * microbatches, np.int32)
-            results.append(runner.unflatten(runner(self._leaves, [*leaves, first])))
+            results.append(runner.unflatten(self._run("evaluate", runner, [*leaves, first])))
         if not results:
             raise AutoparError(
                 "evaluate got no batches. If it was given an iterator, make a new one."
@@ -117,7 +97,7 @@ class Trainer:
         runner = self._cached(
             "forward", arguments.key, lambda: self._programs.forward(call, arguments.types)
         )
-        return runner.unflatten(runner(self._leaves, arguments.arrays))
+        return runner.unflatten(self._run("trainer", runner, arguments.arrays))
 
     @property
     def params(self) -> dict[str, jax.Array]:
@@ -159,6 +139,7 @@ class Trainer:
         return {
             f"step_{number + 1}" if number else "step": runner.executable.compiled
             for number, runner in enumerate(steps)
+            if isinstance(runner, MeshRunner)
         }
 
     def verify(self, batch: Any) -> Verification:
@@ -172,7 +153,54 @@ class Trainer:
                 self._programs, self._objective("verify"), self._leaves, batch, output, grads
             )
 
-    # A subclass that keeps its state in another way overrides the next three.
+    def save(
+        self, directory: str | os.PathLike[str], *, keep: int | None = 3, extra: Any = None
+    ) -> None:
+        """Copy the state to the host, and write it to `directory/STEP` in the background.
+
+        Args:
+            keep: how many steps stay in the directory. None keeps all.
+            extra: anything that JSON can hold, such as the data's position. `restore` returns it.
+        """
+        checkpoints.save(directory, self._shapes, self._pieces(), keep, extra)
+
+    def wait(self) -> None:
+        """Return once the last `save` is on disk, or raise its error."""
+        checkpoints.wait()
+
+    def restore(
+        self, directory: str | os.PathLike[str], *, missing_ok: bool = False
+    ) -> checkpoints.Restored | None:
+        """Take the state of the latest step in `directory`, or of `directory` if it is one step's.
+
+        Returns its `.step` and `.extra`. With `missing_ok`, returns None if nothing is saved there.
+        """
+        folder = checkpoints.find(directory, missing_ok=missing_ok)
+        if folder is None:
+            return None
+        arrays, restored = checkpoints.restore(folder, self._shapes, self._pieces())
+        self._take(arrays)
+        return restored
+
+    def load_weights(self, mapping: Mapping[str, Any]) -> None:
+        """Replace the parameters or mutables at these paths. The others stay as they are.
+
+        A value is anything with a `shape` that can be sliced, such as a memory map. A process reads
+        only the blocks that its devices hold, and casts them to the dtype in use.
+        """
+        self._take(loaded(mapping, self._shapes, self._pieces()))
+        optimizer, shapes = self._programs.update.optimizer, self._shapes
+        if copies_weights(optimizer, shapes.params) and self.state.step == 0:
+            params = jax.tree.structure(shapes.params).unflatten(self.params.values())
+            with no_ambient_mesh():
+                fresh = jax.tree.map(
+                    lambda x, like: x if x.dtype == like.dtype else x.astype(like.dtype),
+                    optimizer.init(params),
+                    shapes.opt_state,
+                )
+            self.state = self.state.replace(opt_state=fresh)
+
+    # A subclass that keeps its state in another way overrides the next four.
 
     @property
     def _shapes(self) -> TrainState:
@@ -186,6 +214,18 @@ class Trainer:
     def _take(self, arrays: list[Any]) -> None:
         """Replace the array of each piece by one of the same type and sharding."""
         self._leaves = arrays
+
+    def _batch_shardings(self, batch_type: BatchType) -> list[jax.sharding.NamedSharding]:
+        """Where a step takes a batch, as far as that divides. It traces nothing."""
+        mesh, shapes = self._programs.mesh, [shape for shape, _ in batch_type.leaves]
+        layouts = [rows_layout(shape, self._programs.data_axis) for shape in shapes]
+        if batch_type == self._planned_batch:
+            layouts = list(self._runner("step", batch_type).lowered.program.input_layouts)
+            layouts = layouts[-len(shapes) :]
+        return [
+            layout.dividing(shape, tuple(mesh.shape)).sharding(mesh.jax_mesh)
+            for shape, layout in zip(shapes, layouts)
+        ]
 
     @cached_property
     def _params(self) -> Any:
@@ -202,15 +242,25 @@ class Trainer:
 
     def _runner(
         self, kind: str, batch_type: BatchType, objective: Objective | None = None
-    ) -> _Runner:
+    ) -> Runner:
         objective = objective or self._objective("Training")
         lower = getattr(self._programs, kind)
         return self._cached(kind, (objective, batch_type), lambda: lower(objective, batch_type))
 
-    def _cached(self, kind: str, key: Hashable, lower: Callable[[], Lowered]) -> _Runner:
+    def _cached(self, kind: str, key: Hashable, lower: Callable[[], Lowered]) -> Runner:
         if (kind, key) not in self._runners:
             with no_ambient_mesh():
-                donated = len(self._storage.layouts) if kind == "step" else 0
-                runner = _Runner(lower(), self._programs.mesh.jax_mesh, kind, donated)
-            self._runners[kind, key] = runner
+                self._runners[kind, key] = self._make_runner(lower(), kind)
         return self._runners[kind, key]
+
+    def _make_runner(self, lowered: Lowered, kind: str) -> Runner:
+        donated = len(self._storage.layouts) if kind == "step" else 0
+        return MeshRunner(lowered, self._programs.mesh.jax_mesh, kind, donated)
+
+    def _run(self, name: str, runner: Runner, args: Sequence[Any]) -> list[jax.Array]:
+        if not runner.has_run and jax.process_count() > 1:
+            runner.compile()  # first, since Gloo waits only 30 s for a peer's first collective
+            start_together(name, runner.lowered.program, args)
+        outputs = runner(self._leaves, args)
+        runner.has_run = True
+        return outputs

@@ -1,3 +1,4 @@
+import itertools
 import json
 import tracemalloc
 import unicodedata
@@ -7,7 +8,7 @@ import pytest
 
 from autopar.cli import text_files
 from autopar.cli.config import DataSection
-from autopar.cli.data import open_data
+from autopar.cli.data import open_data, read
 from autopar.cli.text_files import read_text
 from autopar.cli.token_rows import ByteTokenizer, token_rows
 from autopar.errors import AutoparError
@@ -90,7 +91,7 @@ def test_ten_times_the_data_takes_the_same_memory(tmp_path):
         tracemalloc.start()
         try:
             with open_data(DataSection(path=str(path))) as data:
-                assert data.training_batches(0)[5]["ids"].shape == (32, 64)
+                assert read(next(data.training_rows(0, 160)))["ids"].shape == (32, 64)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -104,10 +105,12 @@ def test_an_epoch_shuffles_all_the_examples_that_are_not_held_out():
         function="support.user_code:numbers", options={"count": 25}, batch_size=4, holdout=0.2
     )
     with open_data(section) as data:
-        held_out = [batch.tolist() for batch in data.held_out_batches(None)]
-        first, second = np.ravel([data.training_batches(0)[i] for i in range(10)]).reshape(2, 20)
-        assert data.training_batches(1)[0].tolist() != first[:4].tolist()
-        assert len(list(data.held_out_batches(1))) == 1
+        held_out = [read(rows).tolist() for rows in data.held_out_rows(None)]
+        batches = map(read, itertools.islice(data.training_rows(0), 10))
+        first, second = np.reshape(list(batches), (2, 20))
+        assert read(next(data.training_rows(1))).tolist() != first[:4].tolist()
+        assert read(next(data.training_rows(0, 3))).tolist() == first[3:7].tolist()
+        assert len(list(data.held_out_rows(1))) == 1
     assert held_out == [[20, 21, 22, 23], [24]]
     assert sorted(first) == sorted(second) == list(range(20))
     assert first.tolist() != second.tolist()

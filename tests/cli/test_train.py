@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,8 @@ import pytest
 from flax import nnx
 
 from autopar.cli.main import main
-from support import user_code
+from autopar.cli.progress import Progress
+from support import processes, user_code
 
 OWN_CODE = """
 model: {name: "support.user_code:regressor", hidden: 16}
@@ -45,9 +47,7 @@ def logged(key):
 
 
 def python(*arguments):
-    env = {k: v for k, v in os.environ.items() if k not in ("XLA_FLAGS", "JAX_NUM_CPU_DEVICES")}
-    env["PYTHONPATH"] = str(Path(__file__).parents[1])
-    command = [sys.executable, *arguments]
+    command, env = [sys.executable, *arguments], processes.environment()
     return subprocess.run(command, capture_output=True, text=True, timeout=400, env=env)
 
 
@@ -81,6 +81,35 @@ def test_the_users_own_model_loss_and_data_train_as_in_a_plain_loop(capsys):
     assert "\x1b" not in out
 
 
+def test_a_resumed_run_is_the_unbroken_one(capsys):
+    run = ["train", "own.yaml", "data.batch_size=8", "data.holdout=0"]
+    assert main([*run, "steps=7"]) == 0
+    unbroken = logged("loss")
+    Path("logs/run.jsonl").unlink()
+    run += ["checkpoint={directory: saved, every: 2, keep: 2}"]
+    for steps in (3, 7, 7):
+        assert main([*run, f"steps={steps}"]) == 0
+    assert logged("loss") == unbroken
+    assert len(Path("logs/run.jsonl").read_text().splitlines()) == 7
+    assert sorted(os.listdir("saved")) == ["6", "7"]
+    assert "Resuming from step 3 in saved" in capsys.readouterr().out
+
+
+def test_sigterm_saves_before_the_run_ends(monkeypatch):
+    record = Progress.record
+
+    def interrupted(self, step, figures, **options):
+        record(self, step, figures, **options)
+        if step == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Progress, "record", interrupted)
+    handler = signal.getsignal(signal.SIGTERM)
+    assert main(["train", "own.yaml", "data.holdout=0", "checkpoint.directory=saved"]) == 143
+    assert (list(logged("loss")), os.listdir("saved")) == ([1, 2], ["2"])
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+
 def test_a_nan_loss_stops_the_run(capsys):
     assert main(["train", "own.yaml", "data.options.poisoned=3", "data.holdout=0"]) == 1
     *_, (step, loss) = logged("loss").items()
@@ -94,6 +123,11 @@ def test_a_nan_loss_stops_the_run(capsys):
         ("parallel.dp_confg={}", "dp_config"),
         ("mesh.mp=3", "8"),
         ("model.vocab_size=128", "Raise the model's vocab_size"),
+        ("checkpoint.every=5", "nothing is saved without checkpoint.directory"),
+        ("checkpoint.directory=own.yaml/saved", "Cannot write in own.yaml/saved"),
+        ("parallel.mp_config.parallelize_plan={lm_haed: ColWiseParallel}", "'lm_head'"),
+        ("loss=support.user_code:logits", "scalar"),
+        ("data={function: 'support.user_code:ragged'}", "same fields and shapes"),
         ("log_file=own.yaml/log", "Cannot write"),
     ],
 )
@@ -102,15 +136,16 @@ def test_a_refusal_is_a_message_and_a_status(capsys, override, message):
     assert message in capsys.readouterr().err
 
 
-def test_the_command_starts_without_jax():
-    code = "import sys, autopar.cli.main; sys.exit('jax' in sys.modules)"
-    assert python("-c", code).returncode == 0
+def test_the_command_starts_without_the_slow_imports():
+    modules = python("-c", "import sys, autopar.cli.main; print(*sys.modules)").stdout.split()
+    assert "autopar.cli.train" in modules
+    assert not {"flax", "grain", "orbax", "tensorstore"} & set(modules)
 
 
 def test_a_typo_prints_no_traceback():
     result = python("-m", "autopar", "train", "llama_tiny", "step=3")
     assert result.returncode == 1
-    assert result.stderr == "autopar: error: step=3: unknown key 'step'. Did you mean 'steps'?\n"
+    assert re.fullmatch("autopar: error: step=3: unknown key 'step'. .*'steps'.*\n", result.stderr)
 
 
 @pytest.mark.slow

@@ -26,9 +26,10 @@ def free_address():
 
 def environment(**overrides):
     """For a child process: CPU only, no inherited device count, and `support` importable."""
-    env = {k: v for k, v in os.environ.items() if k not in ("XLA_FLAGS", "JAX_NUM_CPU_DEVICES")}
+    env = {k: v for k, v in os.environ.items() if k != "JAX_NUM_CPU_DEVICES"}
     path = os.pathsep.join(filter(None, [str(TESTS), env.get("PYTHONPATH")]))
-    return env | {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "PYTHONPATH": path} | overrides
+    env |= {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "PYTHONPATH": path}
+    return env | {"XLA_FLAGS": "--xla_backend_optimization_level=0"} | overrides
 
 
 class Launch:

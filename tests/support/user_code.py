@@ -22,3 +22,11 @@ def regressor(hidden, rngs):
 def squared_error(model, batch):
     error = model(batch["x"]) - batch["y"]
     return ap.mean(error**2), {"absolute_error": ap.mean(abs(error))}
+
+
+def logits(model, batch):
+    return model(batch["ids"])
+
+
+def ragged():
+    return [{"ids": np.zeros(n, np.int32), "labels": np.zeros(n, np.int32)} for n in range(1, 9)]

@@ -1,0 +1,58 @@
+"""Small values that all processes must know, and errors that all must raise.
+
+These go through the coordination service and not the devices, so a step may be running. Each
+process makes the same calls on a channel, in the same order.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from autopar.comm.current import process_world
+from autopar.comm.meeting import Meeting, MissingPeerError, Request
+from autopar.errors import AutoparError
+
+_MAIN = "trainer"
+
+
+def on_first(call: str, work: Callable[[], Any], *, channel: str = _MAIN) -> Any:
+    """The result of `work`, which only process 0 runs."""
+    return on_each(call, work if jax.process_index() == 0 else lambda: None, channel=channel)[0]
+
+
+def on_each(call: str, work: Callable[[], Any], *, channel: str = _MAIN) -> list[Any]:
+    """Every process's result of `work`, by way of JSON. If it raises in one, this does in all.
+
+    If the processes differ in `call`, each gets an error that shows them all.
+    """
+    if jax.process_count() == 1:
+        return [work()]
+    try:
+        result = work()
+    except Exception as error:
+        kind = "" if isinstance(error, AutoparError) else f"{type(error).__name__}: "
+        _exchange(call, channel, {"error": f"{kind}{error}"})
+        raise
+    notes = _exchange(call, channel, None if result is None else {"result": result})
+    for rank, note in sorted(notes.items()):
+        if "error" in note:
+            raise MissingPeerError(f"On rank {rank}: {note['error']}", [rank])
+    return [notes.get(rank, {}).get("result") for rank in range(jax.process_count())]
+
+
+def _exchange(call: str, channel: str, note: Any) -> dict[int, Any]:
+    world = process_world()
+    group, store = world.group, world.store
+
+    def swap(meeting: Meeting) -> dict[int, Any]:
+        if note is not None:
+            store.offer(f"{meeting.key}/notes/{world.rank}", note)
+        if store.add(f"{meeting.key}/noted", 1) == group.size():
+            store.offer(f"{meeting.key}/complete", True)
+        if not store.wait(f"{meeting.key}/complete", group.timeout):
+            raise MissingPeerError(f"{call} failed: a peer stopped in the middle of it.")
+        return store.by_rank(f"{meeting.key}/notes")
+
+    request = Request(channel, group.ranks, call, call, group.timeout)
+    return world.submit(request, swap, sync=channel == _MAIN).result()

@@ -1,0 +1,126 @@
+"""What a job of 2 processes x 4 devices runs. `python -m support.training_checks FOLDER`.
+
+Each check's result, or its error, goes to FOLDER/RANK.json.
+"""
+
+import errno
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import optax
+
+import autopar as ap
+from autopar.training import checkpoint_arrays, checkpoints
+from autopar.training.agreement import decided_once
+from autopar.training.pieces import Piece
+from autopar.training.state import TrainState
+from support.saved_model import LEVEL_3, TENSOR_PARALLEL, Net, batch, digest, losses, make
+
+PLANS = {
+    "level_3": ({"dp": 8}, LEVEL_3),
+    # Both processes hold every row.
+    "mp_across": ({"mp": 2, "dp": 4}, {**TENSOR_PARALLEL, "accumulate_steps": 2}),
+    "automatic": (None, None),
+}
+ROWS = [16, 16, 16, 13]
+
+
+def own_rows(number, rows):
+    rank = jax.process_index()
+    share = slice(rows * rank // 2, rows * (rank + 1) // 2)
+    return jax.tree.map(lambda x: x[share], batch(number, rows))
+
+
+def train(trainer, is_split):
+    """A plain batch, one from a loader, and then each process's own rows."""
+    rest = list(enumerate(ROWS))[2:]
+    found = losses(trainer, [0])
+    found += [float(trainer.step(x).loss) for x in ap.shard_dataloader([batch(1)], trainer)]
+    own = [(own_rows if is_split else batch)(*each) for each in rest]
+    for each in ap.shard_dataloader(own, trainer, is_dataset_splitted=is_split):
+        found.append(float(trainer.step(each).loss))
+    return found
+
+
+def checks(folder, rank):
+    trainers = {name: make(*plan) for name, plan in PLANS.items()}
+    for name, each in trainers.items():
+        yield name, lambda each=each: train(each, is_split=True)
+    trainer = trainers["level_3"]
+    yield "plan", lambda: str(trainers["automatic"].plan)
+    yield "decided_once", lambda: len(decided_once(lambda: "x" * (5_000_000 + rank)))
+    yield "verify", lambda: trainer.verify(batch(0)).ok
+    yield "evaluate", lambda: float(trainer.evaluate([batch(0), batch(1)]).loss)
+
+    def resumed():
+        trainer.save(folder / "from_2", extra=rank)
+        unbroken = losses(trainer, [4]), digest(trainer)
+        extra = trainer.restore(folder / "from_2").extra
+        return [(losses(trainer, [4]), digest(trainer)) == unbroken, extra]
+
+    def restored():
+        trainers["mp_across"].restore(folder / "from_1")
+        return float(trainers["mp_across"].evaluate([batch(0), batch(1)]).loss)
+
+    def failed_write():
+        full = OSError(errno.ENOSPC, "No space left on device")
+        write = full if rank == 1 else checkpoint_arrays.write_blocks
+        with mock.patch.object(checkpoint_arrays, "write_blocks", side_effect=write):
+            trainer.save(folder / "from_2")
+            trainer.wait()
+
+    def stages():
+        """Each process holds some rows of a leaf, and only process 1 has the step."""
+        whole = np.arange(15, dtype=np.float32).reshape(5, 3)
+        shapes = TrainState(np.int32(7), {"w": whole}, None, None, None)
+
+        def piece(leaf, values, owner, *region):
+            where = jax.sharding.SingleDeviceSharding(jax.local_devices(owner)[0])
+            absent = jax.ShapeDtypeStruct(values.shape, values.dtype, sharding=where)
+            return Piece(leaf, jax.device_put(values, where) if owner == rank else absent, region)
+
+        def pieces(w, cut):
+            first, second = piece(1, w[:cut], 0, slice(cut)), piece(1, w[cut:], 1, slice(cut, 5))
+            return [piece(0, np.int32(7), 1), first, second]
+
+        checkpoints.save(folder / "stages", shapes, pieces(whole, 3), None, None)
+        found = checkpoints.find(folder / "stages", missing_ok=False)
+        arrays, _ = checkpoints.restore(found, shapes, pieces(0 * whole, 1))
+        return np.asarray(arrays[1 + rank]).ravel().tolist()
+
+    def load(batches, **options):
+        return len(list(ap.shard_dataloader(batches, trainer, **options)))
+
+    def other_program():
+        def loss_fn(model, batch):
+            return (model(batch["x"]) ** 2).mean() if rank else model(batch["x"]).mean()
+
+        ap.parallelize(Net(), optax.sgd(1), loss_fn, config=LEVEL_3).evaluate([batch(0)])
+
+    yield "resumed", resumed
+    yield "restored", restored
+    yield "failed_write", failed_write
+    yield "not_shared", lambda: (trainer.save(folder / f"private_{rank}"), trainer.wait())
+    yield "stages", stages
+    yield "other_rows", lambda: trainer.evaluate([batch(0, 8 + 16 * rank)])
+    yield "other_values", lambda: trainer.evaluate([batch(rank, 32)])
+    yield "other_program", other_program
+    yield "unseeded", lambda: load([batch(rank)])
+    yield "ran_out", lambda: load([batch(0)] * (3 - rank), is_dataset_splitted=True)
+    yield "other_width", lambda: load([np.zeros((8, 2 + rank))], is_dataset_splitted=True)
+    yield "bad_batch", lambda: load([{"x": "text"} if rank else batch(0)])
+    yield "still_usable", lambda: bool(np.isfinite(losses(trainer, [0])).all())
+
+
+if __name__ == "__main__":
+    folder, results = Path(sys.argv[1]), {}
+    for name, check in checks(folder, jax.process_index()):
+        try:
+            results[name] = check()
+        except ap.AutoparError as error:
+            results[name] = f"AutoparError: {error}"
+    (folder / f"{jax.process_index()}.json").write_text(json.dumps(results))

@@ -1,0 +1,132 @@
+"""One job of 2 processes x 4 devices, held against this process's 8 devices."""
+
+import json
+import os
+import re
+import signal
+
+import psutil
+import pytest
+
+from autopar.cli.main import main
+from support import processes, training_checks
+from support.saved_model import batch, losses, make
+from support.training_checks import PLANS
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("job")
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    trainer = make(*PLANS["level_3"])
+    found = training_checks.train(trainer, is_split=False)
+    trainer.save(folder / "from_1")
+    trainer.wait()
+    return trainer, found, float(trainer.evaluate([batch(0), batch(1)]).loss)
+
+
+@pytest.fixture(scope="module")
+def ranks(folder, alone):
+    processes.launch("-m", "support.training_checks", folder, devices=4)
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_the_losses_are_those_of_one_process(ranks, alone, plan):
+    expected = alone[1]
+    if plan == "mp_across":  # accumulation changes what batch norm and dropout see
+        expected = training_checks.train(make(*PLANS[plan]), is_split=False)
+    assert ranks[0][plan] == ranks[1][plan] == pytest.approx(expected, rel=1e-5)
+
+
+def test_all_use_the_first_ones_plan(ranks):
+    assert ranks[0]["plan"] == ranks[1]["plan"]
+    assert [rank["decided_once"] for rank in ranks] == [5_000_000] * 2
+
+
+def test_verify_and_evaluate(ranks, alone):
+    for rank in ranks:
+        assert rank["verify"] is True
+        assert rank["evaluate"] == pytest.approx(alone[2], rel=1e-5)
+
+
+def test_checkpoints_move_between_process_counts(ranks, alone, folder):
+    trainer, _, held_out = alone
+    for rank in ranks:
+        assert rank["resumed"] == [True, 0]
+        assert rank["restored"] == pytest.approx(held_out, rel=1e-5)
+    expected = losses(trainer, [4, 5])
+    assert trainer.restore(folder / "from_2").step == 4
+    assert losses(trainer, [4, 5]) == pytest.approx(expected, rel=1e-5)
+    assert os.listdir(folder / "from_2") == ["4"]
+
+
+def test_a_piece_that_lives_in_one_process_is_saved(ranks):
+    assert [rank["stages"] for rank in ranks] == [[0, 1, 2], list(range(3, 15))]
+
+
+@pytest.mark.parametrize(
+    ("check", "message"),
+    [
+        ("failed_write", "No space left"),
+        ("not_shared", "file system that all hosts share"),
+        ("other_rows", r"rank 0: evaluate\(float32\[8, 6\].*rank 1: evaluate\(float32\[24, 6\]"),
+        ("other_values", "other values on rank 1"),
+        ("other_program", "another program on rank 1"),
+        ("unseeded", "other values on rank 1.*is_dataset_splitted"),
+        ("ran_out", "rank 1 ran out of data after 2 batches"),
+        ("other_width", r"\[rows, 2\] on rank 0, but .*\[rows, 3\] on rank 1"),
+        ("bad_batch", r"batch\['x'\] is a str"),
+    ],
+)
+def test_a_fault_of_one_is_an_error_in_all(ranks, check, message):
+    for rank in ranks:
+        assert re.match(f"AutoparError: .*{message}", str(rank[check]), re.DOTALL)
+        assert rank["still_usable"] is True
+
+
+RUN = """
+model: {name: "support.user_code:regressor", hidden: 16}
+loss: support.user_code:squared_error
+data: {function: "support.user_code:points", batch_size: 8, holdout: 0.225}
+optimizer: {name: adam, learning_rate: 1e-3}
+parallel: {dp_config: {sharding_level: 3}}
+log_every: 1
+"""
+
+
+def logged_losses(path):
+    records = map(json.loads, path.read_text().splitlines())
+    return [(record["step"], record["loss"]) for record in records if "loss" in record]
+
+
+@pytest.mark.slow
+def test_autopar_train_outlives_a_killed_rank_and_saves_on_sigterm(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "run.yaml").write_text(RUN)
+    train = ["train", "run.yaml", "steps=1000000", "checkpoint={directory: saved, every: 5}"]
+    options = ["--nproc", 2, "--devices-per-proc", 2, "--max-restarts", 1, "--grace", 120]
+    with processes.Launch(*options, "-m", "autopar", *train, "log_file=job.jsonl") as job:
+        job.wait_for("step 12/")
+        children = psutil.Process(job.process.pid).children()
+        next(child for child in children if child.environ()["AUTOPAR_RANK"] == "1").kill()
+        job.wait_for("Resuming from step")
+        resumed = int(re.search(r"Resuming from step (\d+)", job.output)[1])
+        job.wait_for("  loss ", count=job.output.count("  loss ") + 2)
+        job.process.send_signal(signal.SIGTERM)
+        assert job.wait() == 128 + signal.SIGTERM
+    assert "rank 1 was killed by signal 9" in job.output
+    assert resumed >= 5
+    logged = logged_losses(tmp_path / "job.jsonl")
+    last = logged[-1][0]
+    assert max(map(int, os.listdir("saved"))) == last
+
+    assert main([*train, f"steps={last + 2}", "log_file=job.jsonl"]) == 0
+    logged = logged_losses(tmp_path / "job.jsonl")
+    assert main(["train", "run.yaml", f"steps={max(logged)[0]}", "log_file=unbroken.jsonl"]) == 0
+    unbroken = dict(logged_losses(tmp_path / "unbroken.jsonl"))
+    assert dict(logged).keys() == unbroken.keys()
+    assert [x for _, x in logged] == pytest.approx([unbroken[i] for i, _ in logged], rel=1e-4)

@@ -19,6 +19,24 @@ def scan_arity(params: Mapping[str, Any]) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
+def is_staging() -> bool:
+    """Whether ops are recorded to run later, as under jit, or run at once, as under grad alone."""
+    from jax._src.core import EvalTrace, trace_ctx
+    from jax._src.interpreters.partial_eval import DynamicJaxprTrace
+
+    trace = trace_ctx.trace
+    while hasattr(trace, "parent_trace") and not isinstance(trace, DynamicJaxprTrace):
+        trace = trace.parent_trace
+    return not isinstance(trace, EvalTrace)
+
+
+def tracing_options() -> Any:
+    """The settings for which jit traces again, such as the default precision of dots."""
+    from jax._src import config
+
+    return config.trace_context()
+
+
 def distributed_client() -> Any:
     """The client of `jax.distributed`, which has its key-value store."""
     from jax._src import distributed

@@ -1,7 +1,8 @@
 """The passes between `ap.trace` and compiled code. Each returns a new Program."""
 
-from autopar.plan import propagation
-from autopar.plan.partition import lower_reshards, partition
+from autopar.errors import AutoparError
+from autopar.plan import partition as _partition
+from autopar.plan import propagation as _propagation
 from autopar.program.ir import Program
 
 __all__ = ["lower_reshards", "partition", "propagate"]
@@ -9,4 +10,25 @@ __all__ = ["lower_reshards", "partition", "propagate"]
 
 def propagate(program: Program) -> Program:
     """Place every value, both ways from the sharded arguments and the reshards in the program."""
-    return propagation.propagate(program)
+    if _checked(program).is_partitioned:
+        raise AutoparError("This program is partitioned. Propagate the one that ap.trace gave.")
+    return _propagation.propagate(program)
+
+
+def partition(program: Program) -> Program:
+    """Insert a `reshard` wherever an op needs a value in another layout than it has."""
+    return _partition.partition(_checked(program))
+
+
+def lower_reshards(program: Program) -> Program:
+    """Replace each `reshard` with the collectives of its cheapest route."""
+    return _partition.lower_reshards(_checked(program))
+
+
+def _checked(program: Program) -> Program:
+    if not isinstance(program, Program):
+        raise AutoparError(
+            f"A pass takes a Program, not {type(program).__name__}. Make one with "
+            "ap.trace(fn, *args)."
+        )
+    return program

@@ -19,7 +19,7 @@ from autopar.sharding.dispatch import no_ambient_mesh
 from autopar.sharding.layout import Layout
 from autopar.sharding.mesh import ProcessMesh
 from autopar.sharding.partial_array import PartialArray, is_partial, pieces_of, wrap
-from autopar.sharding.tensors import locate, move
+from autopar.sharding.tensors import as_array, is_traced, locate, move
 
 add_n_p = PRIMITIVES["add_n"] = Primitive("add_n")
 
@@ -48,9 +48,9 @@ def add_n(arrays: Sequence[Any]) -> Any:
     if jax.sharding.get_abstract_mesh().manual_axes:
         return _total(*terms)  # blocks of a user's shard_map, which nothing places
     located = [place for place in map(locate, terms) if place is not None]
-    if located and not any(isinstance(x, jax.core.Tracer) for x in terms):
+    if located and not is_traced(*terms):
         return _add_placed(terms, located, dtype)
-    return add_n_p.bind(*(jnp.asarray(x, dtype) for x in terms))
+    return add_n_p.bind(*(jnp.asarray(as_array(x), dtype) for x in terms))
 
 
 @rule("add_n")

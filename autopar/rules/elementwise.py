@@ -3,24 +3,29 @@
 import jax.numpy as jnp
 
 from autopar.rules.aligned import aligned, batched
-from autopar.rules.factors import Rule, Signature
+from autopar.rules.factors import Rule, Signature, blockwise
 from autopar.rules.linearity import linear_in, moves
 from autopar.rules.registry import rule
 
 NONLINEAR = """
     abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e
     bessel_i1e cbrt ceil clamp clz cos cosh cospi digamma eq eq_to erf erf_inv erfc exp exp2 exp2m1
-    expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac integer_pow is_finite le le_to lgamma
-    log log1p log2 log2p1 logistic lt lt_to mulhi ne nextafter not one_minus_square or polygamma
-    polynomial population_count pow random_gamma_grad regularized_incomplete_beta rem round rsqrt
-    shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square tan tanh
-    tanpi xor zeta
+    expm1 floor fma fmuladd ge gt integer_pow is_finite le le_to lgamma log log1p log2 log2p1
+    logistic lt lt_to mulhi ne nextafter not one_minus_square or polygamma polynomial
+    population_count pow rem round rsqrt shift_left shift_right_arithmetic shift_right_logical sign
+    sin sinh sinpi sqrt square tan tanh tanpi xor zeta
 """
 
 
 @rule(*NONLINEAR.split())
 def _nonlinear(op: Signature) -> Rule:
     return aligned(op)
+
+
+@rule("igamma", "igamma_grad_a", "igammac", "random_gamma_grad", "regularized_incomplete_beta")
+def _iterative(op: Signature) -> Rule:
+    # These loop until every element has converged, on which the devices need not agree.
+    return blockwise(aligned(op))
 
 
 @rule("add", "add_any", "sub", "neg", "real", "imag", "conj", "complex")

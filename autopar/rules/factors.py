@@ -7,7 +7,7 @@ the planner's choices and the lowering all derive from that.
 
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -243,6 +243,12 @@ def whole(op: Signature, **traits: Any) -> Rule:
     """The rule of an op that cannot be split."""
     inputs, outputs = ([[None] * len(a.shape) for a in avals] for avals in (op.inputs, op.outputs))
     return declare(op, inputs, outputs, **traits)
+
+
+def blockwise(rule: Rule) -> Rule:
+    """The rule of an op whose operands XLA would gather. It runs on each device's blocks."""
+    factors = {name: replace(factor, manual=True) for name, factor in rule.factors.items()}
+    return replace(rule, factors=factors)
 
 
 def local_flops(rule: Rule, strategy: Strategy, sizes: Sizes) -> float:

@@ -1,7 +1,7 @@
 """Ops that make values from positions and keys. Each device makes only its own block."""
 
 from autopar.rules.aligned import aligned, batched
-from autopar.rules.factors import Rule, Signature, whole
+from autopar.rules.factors import Rule, Signature, blockwise, whole
 from autopar.rules.registry import rule
 
 
@@ -28,7 +28,7 @@ def _key_data(op: Signature) -> Rule:
 
 @rule("random_gamma", "random_poisson")
 def _rejection_sampler(op: Signature) -> Rule:
-    return batched(op, op.inputs[0].ndim)
+    return blockwise(batched(op, op.inputs[0].ndim))
 
 
 @rule("rng_bit_generator")

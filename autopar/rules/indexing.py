@@ -60,6 +60,10 @@ class _Access(NamedTuple):
     def lookups(self, reduce: str | None) -> dict[str, Factor]:
         return {f"lookup{d}": Factor(self.shape[d], reduce, manual=True) for d in self.looked_up}
 
+    def batches(self) -> dict[str, Factor]:
+        """XLA gathers a scatter's operands when their batch dims do not divide."""
+        return {f"batch{dim}": Factor(self.shape[dim], manual=True) for dim in self.batch_dims}
+
     def localise(self, blocks: Blocks, table: Any, indices: Any) -> tuple[Any, Any, Any]:
         """The clipped indices within this block, which are in it, and which needed no clipping."""
         most = jnp.iinfo(indices.dtype).max
@@ -149,7 +153,7 @@ def _scatter(primitive: Any, combine: str | None, carries: Sequence[str], op: Si
         inputs,
         [inputs[0]],
         reduce={f"row{dim}": combine for dim in range(indices.ndim)} if combine else None,
-        factors=access.lookups(None),
+        factors=access.lookups(None) | access.batches(),
         addends=(0,),
         local=partial(_scatter_block, primitive, op.params, access),
         **linear_in(op, [0, 2], carries=carries),

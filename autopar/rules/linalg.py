@@ -1,7 +1,7 @@
 """FFTs and linear algebra, which split over their batch dims."""
 
 from autopar.rules.aligned import batched, named_dims
-from autopar.rules.factors import Dim, Rule, Signature, declare
+from autopar.rules.factors import Dim, Rule, Signature, blockwise, declare
 from autopar.rules.linearity import linear_in
 from autopar.rules.registry import rule
 
@@ -13,17 +13,17 @@ ON_MATRICES = """
 
 @rule(*ON_MATRICES.split())
 def _on_matrices(op: Signature) -> Rule:
-    return batched(op, op.inputs[0].ndim - 2)
+    return blockwise(batched(op, op.inputs[0].ndim - 2))
 
 
 @rule("lu_pivots_to_permutation")
 def _pivots(op: Signature) -> Rule:
-    return batched(op, op.inputs[0].ndim - 1)
+    return blockwise(batched(op, op.inputs[0].ndim - 1))
 
 
 @rule("tridiagonal_solve")
 def _tridiagonal_solve(op: Signature) -> Rule:
-    return batched(op, op.inputs[0].ndim - 1, **linear_in(op, [3]))
+    return blockwise(batched(op, op.inputs[0].ndim - 1, **linear_in(op, [3])))
 
 
 @rule("triangular_solve")
@@ -32,9 +32,10 @@ def _triangular_solve(op: Signature) -> Rule:
     batch = named_dims(op.inputs[0].ndim - 2)
     sides: list[Dim] = [None, "n"] if op.params["left_side"] else ["n", None]
     rhs = batch + (sides if op.inputs[1].ndim == op.inputs[0].ndim else [None])
-    return declare(op, [[*batch, None, None], rhs], [rhs], **linear_in(op, [1]))
+    return blockwise(declare(op, [[*batch, None, None], rhs], [rhs], **linear_in(op, [1])))
 
 
 @rule("fft")
 def _fft(op: Signature) -> Rule:
-    return batched(op, op.inputs[0].ndim - len(op.params["fft_lengths"]), **linear_in(op, [0]))
+    batch_ndim = op.inputs[0].ndim - len(op.params["fft_lengths"])
+    return blockwise(batched(op, batch_ndim, **linear_in(op, [0])))

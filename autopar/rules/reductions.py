@@ -9,7 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from autopar.rules.aligned import aligned, named_dims
-from autopar.rules.factors import LINEAR, Blocks, Exchange, Factor, Rule, Signature, declare
+from autopar.rules.factors import (
+    LINEAR,
+    Blocks,
+    Exchange,
+    Factor,
+    Rule,
+    Signature,
+    blockwise,
+    declare,
+)
 from autopar.rules.linearity import linear_in, reductions_of
 from autopar.rules.registry import rule
 
@@ -106,5 +115,5 @@ def _ordering(op: Signature, axis_param: str) -> Rule:
 
 
 rule("sort")(lambda op: _ordering(op, "dimension"))
-rule("top_k")(lambda op: _ordering(op, "axis"))
+rule("top_k")(lambda op: blockwise(_ordering(op, "axis")))
 rule("approx_top_k")(lambda op: _ordering(op, "reduction_dimension"))

@@ -18,7 +18,14 @@ from autopar.sharding.mesh import MeshLike, ProcessMesh, as_mesh, get_mesh
 from autopar.sharding.partial_array import PartialArray, is_partial, pieces_of, wrap
 from autopar.sharding.placements import Placement
 from autopar.sharding.routes import route
-from autopar.sharding.tensors import check_divides, locate, move
+from autopar.sharding.tensors import (
+    as_tensor,
+    check_divides,
+    check_reducible,
+    is_traced,
+    locate,
+    move,
+)
 
 _REDUCERS = {"sum": jnp.sum, "avg": jnp.mean, "max": jnp.max, "min": jnp.min}
 
@@ -29,7 +36,7 @@ def from_local(pieces: Sequence[Any], mesh: MeshLike, placements: Sequence[Place
     With several processes, each may give just the pieces of its own devices.
     """
     mesh = as_mesh(mesh)
-    pieces = [piece if isinstance(piece, jax.Array) else np.asarray(piece) for piece in pieces]
+    pieces = [as_tensor(piece) for piece in pieces]
     devices = list(mesh.jax_mesh.devices.flat)
     own = [device for device in devices if device.process_index == jax.process_index()]
     if len(pieces) not in (len(devices), len(own)):
@@ -40,7 +47,10 @@ def from_local(pieces: Sequence[Any], mesh: MeshLike, placements: Sequence[Place
             f"The pieces differ in shape or dtype: {sorted(kinds)}. Make them alike."
         )
     layout = layout_from_placements(placements, mesh, pieces[0].ndim)
-    if any(isinstance(piece, jax.core.Tracer) for piece in pieces):
+    check_reducible(pieces[0].dtype, layout)
+    if is_traced(*pieces):
+        if len(pieces) != len(devices):
+            raise AutoparError(f"Under jit, grad or vmap, give all {len(devices)} ranks' pieces.")
         return _reduce_stack(_assemble(pieces, layout, mesh), layout, mesh)
     held = dict(zip(devices if len(pieces) == len(devices) else own, pieces))
     sizes, sharding = tuple(mesh.shape), layout.sharding(mesh.jax_mesh)
@@ -48,7 +58,7 @@ def from_local(pieces: Sequence[Any], mesh: MeshLike, placements: Sequence[Place
     shape = tuple(map(int, shape))
     _check_replicas(held, sharding.devices_indices_map(shape), placements)
     with no_ambient_mesh():
-        blocks = [jax.device_put(held[d][(None,) * len(layout.partial)], d) for d in own]
+        blocks = [jax.device_put(held[d][(None,) * len(layout.partial)].copy(), d) for d in own]
         return wrap(jax.make_array_from_single_device_arrays(shape, sharding, blocks), mesh, layout)
 
 
@@ -73,14 +83,14 @@ def local_map(
         arrays = [i for i, x in enumerate(leaves) if isinstance(x, _ARRAYS)]
         on = _find_mesh(mesh, leaves)
         inputs = [_input_layout(leaves[i], wanted[i], on) for i in arrays]
-        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        traced = is_traced(*leaves)
 
         def local(*blocks: Any) -> Any:
             local_leaves = (dict(zip(arrays, blocks)).get(i, x) for i, x in enumerate(leaves))
             return fn(*tree.unflatten(local_leaves), **kwargs)
 
-        operands = [_provide(leaves[i], layout, on, is_traced) for i, layout in zip(arrays, inputs)]
-        if is_traced:
+        operands = [_provide(leaves[i], layout, on, traced) for i, layout in zip(arrays, inputs)]
+        if traced:
             return _run(local, on, operands, inputs, _per_leaf(out_placements))
         with no_ambient_mesh():
             return _run(local, on, operands, inputs, _per_leaf(out_placements))
@@ -106,6 +116,7 @@ def _run(
         trees.append(tree)
         for placements, leaf in zip(out_placements, leaves):
             outputs.append(layout_from_placements(placements, mesh, jnp.ndim(leaf)))
+            check_reducible(jnp.result_type(leaf), outputs[-1])
         return []
 
     # A layout needs its tensor's rank, which only running the function tells.
@@ -146,6 +157,7 @@ def _input_layout(x: Any, placements: Sequence[Placement] | None, mesh: ProcessM
     if placements is not None:
         layout = layout_from_placements(placements, mesh, x.ndim)
         check_divides(x.shape, layout, mesh)
+        check_reducible(x.dtype, layout)
         return layout
     if isinstance(x, jax.core.Tracer):
         raise AutoparError(
@@ -156,8 +168,8 @@ def _input_layout(x: Any, placements: Sequence[Placement] | None, mesh: ProcessM
     return layout if here == mesh and layout else Layout.replicated(x.ndim)
 
 
-def _provide(x: Any, layout: Layout, mesh: ProcessMesh, is_traced: bool) -> Any:
-    if not is_traced or isinstance(x, PartialArray):
+def _provide(x: Any, layout: Layout, mesh: ProcessMesh, traced: bool) -> Any:
+    if not traced or isinstance(x, PartialArray):
         return pieces_of(move(x, mesh, layout))
     for step in route(layout.reduced(), layout, x.shape, tuple(mesh.shape)):
         x = lower_step(x, step, mesh.jax_mesh)

@@ -1,6 +1,10 @@
-"""An identity primitive that pins a traced value's layout on some mesh axes."""
+"""An identity primitive that pins a traced value's layout on some mesh axes.
+
+On concrete arrays these primitives move data, which `tensors` implements.
+"""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +13,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from autopar._compat import lowering_device_count
+from autopar.sharding.dispatch import eagerly
 from autopar.sharding.layout import Layout
 from autopar.sharding.mesh import ProcessMesh
 
@@ -41,16 +46,29 @@ class Pin(NamedTuple):
 
 def pin(x: Any, mesh: ProcessMesh, layout: Layout, axes: Sequence[int] | None = None) -> jax.Array:
     pinned = tuple(range(mesh.ndim) if axes is None else axes)
-    return pin_p.bind(x, pin=Pin(mesh, layout, pinned))
+    return pin_p.bind(x, pin=Pin(mesh, layout, pinned), devices=_naming_devices(mesh))
 
 
-def _pin_splits(x: Any, pin: Pin) -> Any:
+@lru_cache(maxsize=64)
+def _naming_devices(mesh: ProcessMesh) -> Any:
+    """A jaxpr with a constraint on the mesh, for the marker to carry.
+
+    A jit with no sharded argument looks for its devices in nested jaxprs, or else takes one device.
+    """
+    if max(mesh.process_ids) >= jax.device_count():
+        return None  # a plan for devices that are not here
+    everywhere = NamedSharding(mesh.jax_mesh, PartitionSpec())
+    with eagerly():
+        return jax.make_jaxpr(lambda x: jax.lax.with_sharding_constraint(x, everywhere))(0)
+
+
+def pin_splits(x: Any, mesh: ProcessMesh, layout: Layout) -> Any:
     """Tangents keep the splits only: the gradient of a gathered value is best left partial."""
-    layout = pin.layout.reduced()
-    return pin_p.bind(x, pin=Pin(pin.mesh, layout, tuple(layout.axes))) if layout.axes else x
+    splits = layout.reduced()
+    return pin(x, mesh, splits, splits.axes) if splits.axes else x
 
 
-def _constrain(x: Any, *, pin: Pin) -> Any:
+def _constrain(x: Any, *, pin: Pin, **_: Any) -> Any:
     """The marker outside the engine, where the value's present layout is XLA's to know."""
     if jax.sharding.get_abstract_mesh().manual_axes:
         return x
@@ -62,22 +80,10 @@ def _constrain(x: Any, *, pin: Pin) -> Any:
     return jax.lax.with_sharding_constraint(x, exact) if len(pin.axes) == pin.mesh.ndim else x
 
 
-def _place(x: Any, *, pin: Pin) -> Any:
-    layout = pin.layout.reduced().dividing(x.shape, tuple(pin.mesh.shape))
-    return jax.device_put(x, layout.sharding(pin.mesh.jax_mesh))
-
-
-def _batch(args: Sequence[Any], dims: Sequence[int], *, pin: Pin) -> tuple[Any, int]:
+def _batch(args: Sequence[Any], dims: Sequence[int], *, pin: Pin, **rest: Any) -> tuple[Any, int]:
     (dim,), inner = dims, pin.layout.dims
     layout = Layout((*inner[:dim], (), *inner[dim:]), pin.layout.partial)
-    return pin_p.bind(args[0], pin=pin._replace(layout=layout)), dim
-
-
-def _replicate(x: Any) -> Any:
-    sharding = getattr(x, "sharding", None)
-    if not isinstance(sharding, NamedSharding):
-        return x
-    return jax.device_put(x, NamedSharding(sharding.mesh, PartitionSpec()))
+    return pin_p.bind(args[0], pin=pin._replace(layout=layout), **rest), dim
 
 
 def _lower_unshard(ctx: Any, x: Any) -> Any:
@@ -88,16 +94,14 @@ def _lower_unshard(ctx: Any, x: Any) -> Any:
     return constrain(ctx, x)
 
 
-pin_p.def_impl(_place)
-pin_p.def_abstract_eval(lambda x, *, pin: x)
+pin_p.def_abstract_eval(lambda x, **_: x)
 mlir.register_lowering(pin_p, mlir.lower_fun(_constrain, multiple_results=False))
-ad.defjvp(pin_p, lambda tangent, x, *, pin: _pin_splits(tangent, pin))
-ad.primitive_transposes[pin_p] = lambda cotangent, x, *, pin: [
-    cotangent if isinstance(cotangent, ad.Zero) else _pin_splits(cotangent, pin)
+ad.defjvp(pin_p, lambda tangent, x, *, pin, **_: pin_splits(tangent, pin.mesh, pin.layout))
+ad.primitive_transposes[pin_p] = lambda cotangent, x, *, pin, **_: [
+    cotangent if isinstance(cotangent, ad.Zero) else pin_splits(cotangent, pin.mesh, pin.layout)
 ]
 batching.primitive_batchers[pin_p] = _batch
 
-unshard_p.def_impl(_replicate)
 unshard_p.def_abstract_eval(lambda x: x)
 mlir.register_lowering(unshard_p, _lower_unshard)
 ad.defjvp(unshard_p, lambda tangent, x: tangent)

@@ -1,5 +1,6 @@
 """A tensor whose reduction is still pending, outside jit."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -38,6 +39,10 @@ class PartialArray:
         return len(self.shape)
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def dtype(self) -> Any:
         return self._pieces.dtype
 
@@ -52,7 +57,7 @@ class PartialArray:
 
 
 _OPERATORS = "add sub mul truediv floordiv mod pow matmul"
-_UNARY = "neg abs lt le gt ge bool float int len getitem array jax_array"
+_UNARY = "neg abs eq ne lt le gt ge bool float int len getitem array jax_array"
 for _name in [*_OPERATORS.split(), *("r" + name for name in _OPERATORS.split()), *_UNARY.split()]:
     setattr(PartialArray, f"__{_name}__", _refuse)
 # jit flattens its arguments, so this is where a PartialArray passed to one is caught.

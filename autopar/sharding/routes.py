@@ -35,23 +35,28 @@ class Step(NamedTuple):
                     ways - 1 if self.kind == "reduce_scatter" else (ways - 1) / ways
                 )
             case "permute":
-                return before * (ways > 1)
+                return before * (_cuts(self.source, sizes) != _cuts(self.target, sizes))
         return 0
+
+
+def _cuts(layout: Layout, sizes: Sizes) -> list[list[int]]:
+    return [[axis for axis in axes if sizes[axis] > 1] for axes in layout.dims]
 
 
 @lru_cache(maxsize=16384)
 def route(source: Layout, target: Layout, shape: Shape, sizes: Sizes) -> tuple[Step, ...]:
     """The steps that send the fewest bytes and, among those, the fewest steps."""
-    # Axes of size 1 would make every route free, and the choice among them arbitrary.
+    # Axes of size 1 make many routes free. Those are ranked as if such axes had size 2.
     weights = tuple(max(size, 2) for size in sizes)
     whole = tuple(max(length, 1) * math.prod(weights) for length in shape)
     movable = _movable_axes(source, target)
     dims = [dim for dim, axes in enumerate(zip(source.dims, target.dims)) if any(axes)]
     tiebreak = itertools.count()
-    queue: list[tuple[float, int, int, Layout, tuple[Step, ...]]] = [(0, 0, 0, source, ())]
+    queue: list[tuple[float, float, int, int, Layout, tuple[Step, ...]]]
+    queue = [(0, 0, 0, 0, source, ())]
     seen = set()
     while True:
-        cost, _, _, layout, steps = heapq.heappop(queue)
+        cost, rank, _, _, layout, steps = heapq.heappop(queue)
         if layout == target:
             return steps
         if layout in seen:
@@ -59,8 +64,8 @@ def route(source: Layout, target: Layout, shape: Shape, sizes: Sizes) -> tuple[S
         seen.add(layout)
         for step in _moves(layout, target, movable, dims, sizes):
             if step.target not in seen:
-                total = cost + step.sent(whole, weights)
-                entry = (total, len(steps) + 1, next(tiebreak), step.target, (*steps, step))
+                costs = cost + step.sent(whole, sizes), rank + step.sent(whole, weights)
+                entry = (*costs, len(steps) + 1, next(tiebreak), step.target, (*steps, step))
                 heapq.heappush(queue, entry)
 
 

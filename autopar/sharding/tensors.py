@@ -8,22 +8,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from autopar._compat import is_staging
 from autopar.errors import AutoparError
 from autopar.sharding.collectives import lower_step
-from autopar.sharding.dispatch import no_ambient_mesh, throttle
+from autopar.sharding.dispatch import eagerly, throttle
 from autopar.sharding.layout import Layout, Shape, layout_from_placements, layout_from_spec
-from autopar.sharding.marker import pin, unshard_p
+from autopar.sharding.marker import Pin, pin, pin_p, unshard_p
 from autopar.sharding.mesh import MeshLike, ProcessMesh, as_mesh, get_mesh
 from autopar.sharding.partial_array import PartialArray, pieces_of, wrap
 from autopar.sharding.placements import Placement
 from autopar.sharding.routes import route
+
+_ORDERED = [jnp.floating, jnp.integer, jnp.bool_]
 
 
 def shard_tensor(data: Any, mesh: MeshLike, placements: Sequence[Placement]) -> Any:
     """Place a whole tensor on a mesh, with one placement for each mesh dim.
 
     >>> mesh = ProcessMesh([0, 1], dim_names=["dp"])
-    >>> local_value(shard_tensor(np.zeros((4, 3)), mesh, [Shard(0)]), rank=1).shape
+    >>> local_value(shard_tensor(np.zeros((4, 3)), mesh, [ap.Shard(0)]), rank=1).shape
     (2, 3)
     """
     return reshard(data, mesh, placements)
@@ -35,25 +38,19 @@ def reshard(x: Any, mesh: MeshLike, placements: Sequence[Placement]) -> Any:
     Outside jit, the mesh may be another one, and a `Partial` placement gives a `PartialArray`.
     """
     mesh = as_mesh(mesh)
-    if not isinstance(x, jax.Array | PartialArray):
-        x = np.asarray(x)
+    x = as_tensor(x)
     target = layout_from_placements(placements, mesh, x.ndim)
-    if any(kind == "avg" for _, kind in target.partial) and not jnp.issubdtype(
-        x.dtype, jnp.inexact
-    ):
-        raise AutoparError(f"Partial('avg') needs a float tensor, not {x.dtype}. Cast it first.")
-    if isinstance(x, jax.core.Tracer):
-        return pin(x, mesh, target)
+    check_reducible(x.dtype, target)
+    if is_traced(x):
+        return pin(as_array(x), mesh, target)
     check_divides(x.shape, target, mesh)
     return move(x, mesh, target)
 
 
 def unshard(x: Any) -> jax.Array:
     """The whole tensor, on every device of its mesh."""
-    if isinstance(x, jax.core.Tracer):
-        return unshard_p.bind(x)
-    located = locate(x)
-    return jnp.asarray(x) if located is None else move(x, located[0], Layout.replicated(x.ndim))
+    x = as_tensor(x)
+    return unshard_p.bind(as_array(x)) if is_traced(x) else _replicate(x)
 
 
 def placements_of(x: Any) -> list[Placement]:
@@ -81,8 +78,34 @@ def local_value(x: Any, rank: int | None = None) -> jax.Array:
             f"{sorted(blocks)}."
         )
     block = blocks[min(blocks) if rank is None else rank]
-    with no_ambient_mesh():
+    with eagerly():
         return block.reshape(block.shape[array.ndim - x.ndim :])
+
+
+def is_traced(*xs: Any) -> bool:
+    """Whether an op on these would be traced. Under jit, even one on constants is."""
+    return any(isinstance(x, jax.core.Tracer) for x in xs) or is_staging()
+
+
+def as_tensor(x: Any) -> Any:
+    if isinstance(x, jax.Array | PartialArray):
+        return x
+    holds_arrays = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
+    try:
+        array = jnp.asarray(x) if holds_arrays and isinstance(x, list | tuple) else np.asarray(x)
+        if array.dtype.kind not in "OSUMm":
+            return array
+    except (TypeError, ValueError):
+        pass
+    raise AutoparError(
+        f"Expected one array of numbers, not this {type(x).__name__}. For a pytree of arrays, "
+        "use jax.tree.map."
+    )
+
+
+def as_array(x: Any) -> Any:
+    """`x`, reduced if it is a `PartialArray`. A traced value always stands for the whole."""
+    return move(x, x._mesh, x._layout.reduced()) if isinstance(x, PartialArray) else x
 
 
 def locate(x: Any) -> tuple[ProcessMesh, Layout] | None:
@@ -100,8 +123,14 @@ def locate(x: Any) -> tuple[ProcessMesh, Layout] | None:
 
 def move(x: Any, mesh: ProcessMesh, target: Layout) -> Any:
     """Reshard a concrete array."""
-    here, source = locate(x) or (None, Layout.replicated(np.ndim(x)))
-    with no_ambient_mesh():
+    x = as_tensor(x)
+    here, source = locate(x) or (None, Layout.replicated(x.ndim))
+    if x.size and source == target and here and pieces_of(x).sharding.mesh == mesh.jax_mesh:
+        return x
+    with eagerly():
+        if not x.size:  # XLA gives the blocks of an empty result the wrong shape
+            empty = np.zeros(target.stack_shape(tuple(mesh.shape)) + x.shape, x.dtype)
+            return wrap(put(empty, target.sharding(mesh.jax_mesh)), mesh, target)
         if here != mesh:
             if here is not None and source.partial:
                 x = move(x, here, source.reduced())
@@ -123,7 +152,10 @@ def put(x: Any, sharding: jax.sharding.Sharding) -> jax.Array:
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     host = np.asarray(x)
     host = host.astype(jax.dtypes.canonicalize_dtype(host.dtype), copy=False)
-    return jax.make_array_from_callback(host.shape, sharding, host.__getitem__, host.dtype)
+    # Each block is copied, since a CPU device would share memory that the caller may still change.
+    return jax.make_array_from_callback(
+        host.shape, sharding, lambda index: np.array(host[index]), host.dtype
+    )
 
 
 @lru_cache(maxsize=1024)
@@ -147,6 +179,32 @@ def check_divides(shape: Shape, layout: Layout, mesh: ProcessMesh) -> None:
             )
 
 
+def check_reducible(dtype: Any, layout: Layout) -> None:
+    for _, kind in layout.partial:
+        if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+            raise AutoparError("Random keys cannot be Partial. Use Replicate() or Shard(dim).")
+        needs = {"sum": [jnp.number], "avg": [jnp.inexact]}.get(kind, _ORDERED)
+        if not any(jnp.issubdtype(dtype, category) for category in needs):
+            raise AutoparError(
+                f"Partial({kind!r}) has no meaning for a tensor of {dtype}. Cast it to a float."
+            )
+
+
+def _replicate(x: Any) -> jax.Array:
+    located = locate(x)
+    return jnp.asarray(x) if located is None else move(x, located[0], Layout.replicated(x.ndim))
+
+
+def _place(x: Any, *, pin: Pin, **_: Any) -> jax.Array:
+    """A pin under grad or vmap alone, where the result must be a `jax.Array`."""
+    x = as_tensor(x)
+    here, current = locate(x) or (None, None)
+    target = pin.applied_to(current) if current and here == pin.mesh else pin.layout
+    return move(x, pin.mesh, target.reduced().dividing(x.shape, tuple(pin.mesh.shape)))
+
+
+pin_p.def_impl(_place)
+unshard_p.def_impl(_replicate)
 _process_mesh = lru_cache(maxsize=64)(as_mesh)
 
 

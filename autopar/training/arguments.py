@@ -1,6 +1,6 @@
 """A call's arguments, split into arrays to trace and the rest, which is compiled in."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from autopar.errors import AutoparError
-from autopar.frontends.base import abstract
 from autopar.sharding.partial_array import PartialArray, is_partial
 
 _ARRAYS = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | PartialArray
@@ -17,10 +16,13 @@ _ARRAYS = jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct | PartialAr
 @dataclass(frozen=True)
 class Arguments:
     arrays: list[Any]
-    types: list[jax.ShapeDtypeStruct]
     structure: Any
     # The other leaves, by position. Types are kept, since 1 == 1.0 == True.
     others: tuple[tuple[int, type, Any], ...]
+
+    @property
+    def types(self) -> list[jax.ShapeDtypeStruct]:
+        return [type_of(x) for x in self.arrays]
 
     @property
     def key(self) -> Hashable:
@@ -32,19 +34,35 @@ class Arguments:
             leaves.insert(position, leaf)
         return self.structure.unflatten(leaves)
 
+    def bound_to(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        """`fn` as a function of the arrays alone."""
+
+        def call(*arrays: Any) -> Any:
+            args, kwargs = self.rebuild(arrays)
+            return fn(*args, **kwargs)
+
+        return call
+
+    @property
+    def names(self) -> list[str]:
+        """Of the arrays, such as "0.kernel" for a leaf of the first argument."""
+        count = self.structure.num_leaves
+        paths = jax.tree.flatten_with_path(self.structure.unflatten(range(count)))[0]
+        fixed = {position for position, _, _ in self.others}
+        return [
+            jax.tree_util.keystr(path[1:], simple=True, separator=".")
+            for path, position in paths
+            if position not in fixed
+        ]
+
 
 def split_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
     """Python floats are traced, so that a new learning rate compiles nothing."""
     leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_partial)
-    arrays, types, others = [], [], []
+    arrays, others = [], []
     for position, leaf in enumerate(leaves):
-        if type(leaf) is float:
-            dtype = jax.typeof(leaf).dtype
-            arrays.append(np.asarray(leaf, dtype))
-            types.append(jax.ShapeDtypeStruct((), dtype, weak_type=True))
-        elif isinstance(leaf, _ARRAYS):
+        if type(leaf) is float or isinstance(leaf, _ARRAYS):
             arrays.append(leaf)
-            types.append(abstract(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)))
         elif isinstance(leaf, Hashable):
             others.append((position, type(leaf), leaf))
         else:
@@ -52,4 +70,11 @@ def split_arguments(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments
                 f"An argument of type {type(leaf).__name__} is neither an array nor hashable. "
                 "Make it a pytree, or close over it."
             )
-    return Arguments(arrays, types, structure, tuple(others))
+    return Arguments(arrays, structure, tuple(others))
+
+
+def type_of(x: Any) -> jax.ShapeDtypeStruct:
+    """What a trace depends on: no data and no sharding."""
+    aval = x if isinstance(x, jax.ShapeDtypeStruct | PartialArray) else jax.typeof(x)
+    dtype = jax.dtypes.canonicalize_dtype(aval.dtype, allow_extended_dtype=True)
+    return jax.ShapeDtypeStruct(aval.shape, dtype, weak_type=getattr(aval, "weak_type", False))

@@ -1,13 +1,12 @@
 """Any pure function through the engine: `trace` to look at it, `to_static` to run it."""
 
 import functools
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
+from autopar._compat import is_staging, tracing_options
 from autopar.errors import AutoparError
 from autopar.lowering.executable import Executable
 from autopar.plan.partition import lower_reshards, partition
@@ -15,19 +14,25 @@ from autopar.plan.propagation import propagate
 from autopar.plan.report import Plan, describe_program
 from autopar.program.ir import Program
 from autopar.program.stamps import current_stamp
-from autopar.program.tracing import Traced, trace_program
-from autopar.sharding.dispatch import no_ambient_mesh
+from autopar.program.tracing import trace_program
+from autopar.sharding.dispatch import eagerly, no_ambient_mesh
 from autopar.sharding.layout import Layout
 from autopar.sharding.mesh import MeshLike, ProcessMesh, as_mesh, get_mesh
 from autopar.sharding.partial_array import pieces_of, wrap
-from autopar.sharding.tensors import locate, move
-from autopar.training.arguments import Arguments, split_arguments
+from autopar.sharding.tensors import as_array, locate, move
+from autopar.training.arguments import Arguments, split_arguments, type_of
+from autopar.training.calls import Call, call_p
 
 
 def trace(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Program:
-    """The Program of `fn(*args, **kwargs)`. Arguments that are sharded pin its inputs."""
+    """The Program of `fn(*args, **kwargs)`. Arguments that are sharded pin its inputs.
+
+    >>> [op.name for op in trace(lambda x: jnp.tanh(x) * 2, np.ones(3)).ops]
+    ['tanh', 'mul']
+    """
+    arguments = split_arguments(args, kwargs)
     with no_ambient_mesh():
-        return _trace(fn, split_arguments(args, kwargs), None).program
+        return _trace(arguments.bound_to(fn), arguments.arrays, None)
 
 
 def to_static(fn: Callable[..., Any], *, mesh: MeshLike | None = None) -> "StaticFunction":
@@ -36,98 +41,108 @@ def to_static(fn: Callable[..., Any], *, mesh: MeshLike | None = None) -> "Stati
     Its pins are its sharded arguments and the `ap.reshard` calls in it. The mesh defaults to
     theirs, and then to `ap.get_mesh()`.
     """
+    if not callable(fn):
+        raise AutoparError(f"to_static takes a function, not {type(fn).__name__}.")
     return StaticFunction(fn, None if mesh is None else as_mesh(mesh))
 
 
-@dataclass(frozen=True)
-class _Compiled:
+class _Compiled(NamedTuple):
+    name: str
     executable: Executable
-    structure: Any
-    names: list[str]
+    mesh: ProcessMesh
+    input_names: Sequence[str]
 
 
 class StaticFunction:
-    """Made by `ap.to_static`. It can be differentiated in reverse mode, and mapped."""
+    """Made by `ap.to_static`. Under grad and vmap, each part is placed and compiled in turn.
+
+    Under jit its arguments have no placements yet, so it becomes part of the enclosing function.
+    """
 
     def __init__(self, fn: Callable[..., Any], mesh: ProcessMesh | None) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._mesh = fn, mesh
-        self._compiled: dict[Hashable, _Compiled] = {}
+        self._calls: dict[Hashable, Call] = {}
+        self._input_names: dict[Call, list[str]] = {}
+        self._compiled: dict[tuple[Call, Hashable], _Compiled] = {}
         self._latest: _Compiled | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = split_arguments(args, kwargs)
-        if any(isinstance(x, jax.core.Tracer) for x in arguments.arrays):
-            return self._call_traced(arguments)
-        key = (arguments.key, tuple(map(locate, arguments.arrays)), self._mesh or get_mesh())
-        if key not in self._compiled:
-            with no_ambient_mesh():
-                self._compiled[key] = self._compile(arguments)
-        self._latest = compiled = self._compiled[key]
-        program = compiled.executable.program
-        assert program.mesh is not None
-        mesh = program.mesh
-        placed = zip(arguments.arrays, program.input_layouts)
-        outputs = compiled.executable(*(pieces_of(move(x, mesh, layout)) for x, layout in placed))
-        return compiled.structure.unflatten(
-            wrap(x, mesh, layout) for x, layout in zip(outputs, program.output_layouts)
-        )
+        if is_staging():
+            return arguments.bound_to(self._fn)(*map(as_array, arguments.arrays))
+        call = self._call_for(arguments)
+        arrays = [*arguments.arrays, *call.captured]
+        if any(isinstance(x, jax.core.Tracer) for x in arrays):
+            return call.structure.unflatten(call_p.bind(*map(as_array, arrays), call=call))
+        return call.structure.unflatten(self._run(call, arrays))
 
     @property
     def plan(self) -> Plan:
         """That of the latest call."""
         if self._latest is None:
-            raise AutoparError("The plan depends on the arguments, so call the function first.")
-        positions = {name: index for index, name in enumerate(self._latest.names)}
-        groups = {"arguments": list(positions.values())}
-        return describe_program(self._latest.executable.program, positions, groups)
+            raise AutoparError(
+                "The plan depends on the arguments, so call the function first, outside jit."
+            )
+        program = self._latest.executable.program
+        positions = {name: index for index, name in enumerate(self._latest.input_names)}
+        return describe_program(program, positions, {"arguments": range(len(program.inputs))})
 
     @property
     def executables(self) -> dict[str, jax.stages.Compiled]:
         """One for each set of shapes and placements that it has been called with."""
-        name = getattr(self._fn, "__name__", "function")
-        return {
-            f"{name}_{number + 1}" if number else name: compiled.executable.compiled
-            for number, compiled in enumerate(self._compiled.values())
-        }
+        return {entry.name: entry.executable.compiled for entry in self._compiled.values()}
 
-    def _compile(self, arguments: Arguments) -> _Compiled:
-        program, result = _trace(self._fn, arguments, self._mesh)
+    def _call_for(self, arguments: Arguments) -> Call:
+        with no_ambient_mesh():
+            key = (arguments.key, tracing_options(), get_mesh())
+        if key in self._calls:
+            return self._calls[key]
+        name = getattr(self._fn, "__name__", "function")
+        call = Call(name, arguments.bound_to(self._fn), arguments.arrays, self._run_whole)
+        self._input_names[call] = arguments.names
+        if not call.captured:  # those tracers will be gone by the next call
+            self._calls[key] = call
+        return call
+
+    def _run_whole(self, call: Call, arrays: Sequence[Any]) -> list[Any]:
+        return [as_array(x) for x in self._run(call, arrays)]
+
+    def _run(self, call: Call, arrays: Sequence[Any]) -> list[Any]:
+        key = (call, (*map(locate, arrays), current_stamp()))
+        with eagerly():
+            if key not in self._compiled:
+                new = self._compiled[key] = self._compile(call, arrays)
+                # State that arrives on no mesh comes back placed, and must not compile again.
+                places = [(new.mesh, layout) for layout in new.executable.program.input_layouts]
+                self._compiled.setdefault((call, (*places, current_stamp())), new)
+            self._latest = _, executable, mesh, _ = self._compiled[key]
+            program = executable.program
+            placed = zip(arrays, program.input_layouts)
+            outputs = executable(*(pieces_of(move(x, mesh, layout)) for x, layout in placed))
+        results = zip(outputs, program.output_layouts)
+        return [move(wrap(x, mesh, layout), mesh, layout) for x, layout in results]
+
+    def _compile(self, call: Call, arrays: Sequence[Any]) -> _Compiled:
+        program = _trace(call, arrays, self._mesh)
+        if program.mesh is None and call not in self._input_names and self._latest:
+            # A backward pass need not have a sharded argument, though its forward pass had.
+            program = program.replace(mesh=self._latest.mesh)
         lowered = lower_reshards(partition(propagate(program)))
         assert lowered.mesh is not None
         executable = Executable(lowered, lowered.mesh.jax_mesh, "static")
-        return _Compiled(executable, jax.tree.structure(result), _names(arguments))
-
-    def _call_traced(self, arguments: Arguments) -> Any:
-        """Under a transformation, it is the function itself that is transformed.
-
-        Differentiating the lowered program would lose custom derivatives.
-        """
-        args, kwargs = arguments.rebuild(arguments.arrays)
-        return self._fn(*args, **kwargs)
+        earlier = {c.name for (other, _), c in self._compiled.items() if other.name == call.name}
+        name = f"{call.name}_{len(earlier) + 1}" if earlier else call.name
+        input_names = self._input_names.get(call, [str(index) for index in range(len(arrays))])
+        return _Compiled(name, executable, lowered.mesh, input_names)
 
 
-def _trace(fn: Callable[..., Any], arguments: Arguments, mesh: ProcessMesh | None) -> Traced:
+def _trace(fn: Callable[..., Any], arrays: Sequence[Any], mesh: ProcessMesh | None) -> Program:
     given: dict[int, Layout] = {}
-    for index, x in enumerate(arguments.arrays):
+    for index, x in enumerate(arrays):
         here, layout = locate(x) or (None, None)
         mesh = mesh or here
         if layout is not None and here == mesh:
             given[index] = layout
-
-    def call(*arrays: Any) -> Any:
-        args, kwargs = arguments.rebuild(arrays)
-        return fn(*args, **kwargs)
-
-    program, result = trace_program(call, arguments.types, mesh, stamp=current_stamp())
-    return Traced(program.replace(given=given), result)
-
-
-def _names(arguments: Arguments) -> list[str]:
-    """Such as "0.kernel" for a leaf of the first argument."""
-    marked = arguments.rebuild([jax.ShapeDtypeStruct((), jnp.int32)] * len(arguments.arrays))
-    return [
-        jax.tree_util.keystr(path[1:], simple=True, separator=".")
-        for path, leaf in jax.tree.flatten_with_path(marked)[0]
-        if isinstance(leaf, jax.ShapeDtypeStruct)
-    ]
+    traced = trace_program(fn, [type_of(x) for x in arrays], mesh, stamp=current_stamp())
+    return traced.program.replace(given=given)

@@ -1,9 +1,14 @@
 """Everything that depends on the JAX version or on JAX's private modules."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+import jax
 from jax.extend import core
+
+# Seen in 0.10.2, and gone in 0.12.1.
+MISCOUNTS_GROUPED_CONVS = jax.__version_info__ < (0, 12, 1)
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[core.Jaxpr, list[Any]]:
@@ -71,6 +76,15 @@ def pin_cpu_backend(hostname: str, devices: int, on_start: Any) -> None:
         return xla_bridge.make_cpu_client(gloo)
 
     xla_bridge.register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def wrap_lowering(primitive: Any, wrapper: Callable[..., Any]) -> None:
+    """Lower a primitive by `wrapper(stock_rule, ctx, *args, **params)`, on every platform."""
+    from jax._src.interpreters import mlir
+
+    for platform, rules in [(None, mlir._lowerings), *mlir._platform_specific_lowerings.items()]:
+        if primitive in rules:
+            mlir.register_lowering(primitive, partial(wrapper, rules[primitive].rule), platform)
 
 
 def lowering_device_count(ctx: Any) -> int:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from autopar.errors import AutoparError, suggest
+from autopar.sharding.grouped_conv import repair_grouped_convs
 
 
 class ProcessMesh:
@@ -69,6 +70,8 @@ class ProcessMesh:
                 f"{self} names device {self._ids.max()}, but JAX has {_count(len(devices))}. "
                 f"Use a smaller mesh. {_MORE_DEVICES}"
             )
+        if sum(size > 1 for size in self.shape) > 1:
+            repair_grouped_convs()
         return jax.sharding.Mesh(np.array(devices, dtype=object)[self._ids], self._key[2])
 
     def get_dim_size(self, dim: str | int) -> int:

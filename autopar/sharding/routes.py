@@ -64,9 +64,18 @@ def route(source: Layout, target: Layout, shape: Shape, sizes: Sizes) -> tuple[S
         seen.add(layout)
         for step in _moves(layout, target, movable, dims, sizes):
             if step.target not in seen:
-                costs = cost + step.sent(whole, sizes), rank + step.sent(whole, weights)
+                sent = step.sent(shape, sizes) + _shifted(step, shape, sizes)
+                costs = cost + sent, rank + step.sent(whole, weights)
                 entry = (*costs, len(steps) + 1, next(tiebreak), step.target, (*steps, step))
                 heapq.heappush(queue, entry)
+
+
+def _shifted(step: Step, shape: Shape, sizes: Sizes) -> int:
+    """At most what XLA sends besides, when a dim's old and new blocks have other padding."""
+    ends = [(end.ways(sizes), end.padded_shape(shape, sizes)) for end in (step.source, step.target)]
+    dims = zip(*ends[0], *ends[1])
+    is_shifted = any(min(ways, new_ways) > 1 and old != new for ways, old, new_ways, new in dims)
+    return is_shifted * math.prod(step.source.local_shape(shape, sizes))
 
 
 def _movable_axes(source: Layout, target: Layout) -> set[int]:

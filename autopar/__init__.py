@@ -3,10 +3,14 @@
 from autopar import passes
 from autopar.errors import AutoparError
 from autopar.ops.add_n import add_n
+from autopar.ops.cross_entropy import softmax_cross_entropy
 from autopar.ops.mean import mean
+from autopar.ops.ring_attention import ring_attention
+from autopar.pipeline.split_points import SplitPoint
 from autopar.plan.inference import get_spmd_rule, infer_forward, infer_reverse
 from autopar.plan.report import Plan
 from autopar.plan.tensor_spec import DistTensorSpec
+from autopar.planner.cluster import Cluster
 from autopar.program.ir import Program
 from autopar.program.stamps import OpRole, auto_complete_op_role, chunk_id_guard, op_role_guard
 from autopar.rules.custom import register_spmd_rule
@@ -24,20 +28,30 @@ from autopar.styles.activations import (
     SequenceParallelEnable,
     SequenceParallelEnd,
 )
+from autopar.styles.context import ContextParallel, PrepareContextParallel
+from autopar.styles.experts import ExpertParallel
+from autopar.styles.spatial import ConvParallel
 from autopar.styles.weights import ColWiseParallel, Place, RowWiseParallel
+from autopar.training.dry_run import dry_run
+from autopar.training.loader import shard_dataloader
 from autopar.training.parallelize import parallelize
 from autopar.training.static import to_static, trace
 from autopar.training.trainer import Trainer
 
 __all__ = [
     "AutoparError",
+    "Cluster",
     "ColWiseParallel",
+    "ContextParallel",
+    "ConvParallel",
     "DistTensorSpec",
+    "ExpertParallel",
     "OpRole",
     "Partial",
     "PartialArray",
     "Place",
     "Plan",
+    "PrepareContextParallel",
     "PrepareLayerInput",
     "PrepareLayerOutput",
     "ProcessMesh",
@@ -49,10 +63,12 @@ __all__ = [
     "SequenceParallelEnable",
     "SequenceParallelEnd",
     "Shard",
+    "SplitPoint",
     "Trainer",
     "add_n",
     "auto_complete_op_role",
     "chunk_id_guard",
+    "dry_run",
     "from_local",
     "get_mesh",
     "get_spmd_rule",
@@ -67,8 +83,11 @@ __all__ = [
     "placements_of",
     "register_spmd_rule",
     "reshard",
+    "ring_attention",
     "set_mesh",
+    "shard_dataloader",
     "shard_tensor",
+    "softmax_cross_entropy",
     "to_named_sharding",
     "to_static",
     "trace",

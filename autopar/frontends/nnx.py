@@ -163,5 +163,7 @@ def _describe(model: nnx.Module, shapes: Any) -> dict[str, Module]:
         elif isinstance(module, nnx.Conv | nnx.ConvTranspose):
             dims = {"spatial_dims": rank_of(module.kernel_size)}
         own = {name: param for name, param in own.items() if param in shapes}
-        modules[path] = Module(path, type(module).__name__, own, **dims)
+        modules[path] = Module(
+            path, type(module).__name__, own, is_callable=callable(module), **dims
+        )
     return modules

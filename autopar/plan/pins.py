@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from autopar.program.ir import Op
+from autopar.rules.factors import Strategy
 from autopar.sharding.layout import Layout
 
 
@@ -29,3 +31,5 @@ class Pins:
     regather: bool = False
     # Carry partial values as far as they go, whatever it costs, and out of the program.
     keep_partial: bool = False
+    # Ops, at any depth, whose strategy is already decided.
+    strategies: Mapping[Op, Strategy] = field(default_factory=dict)

@@ -129,6 +129,8 @@ class Placer:
                 self.demands[value].append(layout)
 
     def _choose(self, op: Op) -> Strategy:
+        if op in self.pins.strategies:
+            return self.pins.strategies[op]
         if op.bodies:
             return loops.follow_inputs(self, op)
         if op.name in (PIN, BARRIER):
@@ -144,6 +146,8 @@ class Placer:
         )
 
     def _refine(self, op: Op, current: Strategy) -> Strategy:
+        if op in self.pins.strategies:
+            return current
         if op.bodies:
             return loops.follow_outputs(self, op, current)
         if op.name in (PIN, BARRIER):

@@ -26,14 +26,16 @@ def lower_precision(program: Program, dtype: Any) -> Program:
         ops = []
         for op in level.body:
             multiplies = op.rule and op.rule.flops and "preferred_element_type" in op.params
-            if multiplies and op.role != OpRole.OPTIMIZE and any(map(is_wide, op.inputs)):
-                for value in op.inputs:
+            # Any further inputs are statistics, such as attention's log-sum-exp, and stay wide.
+            factors = op.inputs[: op.params.get("multiplicands")]
+            if multiplies and op.role != OpRole.OPTIMIZE and any(map(is_wide, factors)):
+                for value in factors:
                     floating = jnp.issubdtype(value.aval.dtype, jnp.floating)
                     if floating and value.aval.dtype != low and value not in casts:
                         ops.append(_cast(value, low, op))
                         casts[value] = ops[-1].outputs[0]
                 op = op.replace(
-                    inputs=tuple(casts.get(value, value) for value in op.inputs),
+                    inputs=(*(casts.get(v, v) for v in factors), *op.inputs[len(factors) :]),
                     params={**op.params, "preferred_element_type": op.outputs[0].aval.dtype},
                 ).with_rule()
             ops.append(op)

@@ -112,7 +112,8 @@ class _Converter:
             return emit(
                 name, args, bodies=tuple(self.program(b, stamp) for b in params["branches"])
             )
-        if name == "device_put":
+        # JAX's own `reshard` only changes the mesh in a value's type.
+        if name == "device_put" or (name == PIN and eqn.primitive is not pin_p):
             return args
         if name == "sharding_constraint" or eqn.primitive is unshard_p:
             pin = self.pin_from(params.get("sharding"), args[0].ndim)

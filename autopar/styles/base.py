@@ -24,6 +24,8 @@ class Module:
     out_dim: int = -1
     # For a convolution, the number of spatial dims.
     spatial_dims: int = 0
+    # A list of layers has no input or output of its own.
+    is_callable: bool = True
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,11 @@ class ModelPins:
             self.computed.add((path, axis))
 
     def add_hook(self, path: str, hook: Hook) -> None:
+        if not self.outline.modules[path].is_callable:
+            raise self.refusal(
+                f"Module {path!r} is never called as a whole, so it has no input or output. Name "
+                "the modules in it."
+            )
         if hook not in self.hooks.get(path, ()):
             self.hooks[path] = (*self.hooks.get(path, ()), hook)
 

@@ -11,7 +11,8 @@ from autopar.errors import AutoparError, suggest
 from autopar.sharding.placements import Partial, Replicate, Shard
 from autopar.styles.base import Style
 
-_PLACEMENT = re.compile(r"Shard\((-?\d+)\)|(Replicate)(?:\(\))?|Partial(?:\(['\"]?(\w*)['\"]?\))?")
+_SHARD = re.compile(r"Shard\((?:dim=)?(-?\d+)(?:, *shard_order=(\d+))?\)")
+_PARTIAL = re.compile(r"Partial(?:\(['\"]?(\w*)['\"]?\))?")
 
 
 def _styles(value: Any) -> list[Style]:
@@ -51,15 +52,13 @@ def _placements(value: Any) -> Any:
         return [_placements(entry) for entry in value]
     if not isinstance(value, str):
         return value
-    if not (found := _PLACEMENT.fullmatch(value)):
-        raise ValueError(f"{value!r} is no placement. Write Shard(0), Replicate or Partial(sum)")
-    return (
-        Shard(int(found[1]))
-        if found[1]
-        else Replicate()
-        if found[2]
-        else Partial(found[3] or "sum")
-    )
+    if value in ("Replicate", "Replicate()"):
+        return Replicate()
+    if found := _SHARD.fullmatch(value):
+        return Shard(int(found[1]), shard_order=None if found[2] is None else int(found[2]))
+    if found := _PARTIAL.fullmatch(value):
+        return Partial(found[1] or "sum")
+    raise ValueError(f"{value!r} is no placement. Write Shard(0), Replicate or Partial(sum)")
 
 
 class _Section(pydantic.BaseModel):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ from autopar.styles.matching import apply_plan
 from autopar.training.accumulation import Accumulation, Outcome
 from autopar.training.batches import BatchType
 from autopar.training.config import Config, DpConfig
-from autopar.training.layouts import param_layouts, rows_layout
+from autopar.training.layouts import ParamLayout, param_layouts, rows_layout
 from autopar.training.objective import Objective, finish
 from autopar.training.state import LossScale, Storage, TrainState, step_key
 from autopar.training.update import Update, all_finite, next_loss_scale
@@ -54,17 +55,19 @@ class Programs:
         self.pins = ModelPins(mesh, frontend.outline)
         for section in config.style_sections:
             apply_plan(self.pins, section.parallelize_plan, section.mesh_dim)
-        self.update = Update(optimizer, frontend.params)
-        self.objective = loss_fn and self.objective_for(loss_fn, train=True)
-        forward = None
-        if self.objective and example:
-            rows = -(-example.rows // config.accumulate_steps)
-            forward = self.objective.microbatch(example, rows).program
-        leaves = len(example.leaves) if example else 0
-        self.params = param_layouts(
-            self.pins, forward, leaves, self.data_axis, self.dp.sharding_level
-        )
-        self.storage = self._storage()
+        is_traced = isinstance(optimizer, Update)
+        self.update: Update = optimizer if is_traced else Update(optimizer, frontend.params)
+        self.objective = None if loss_fn is None else self.objective_for(loss_fn, train=True)
+        self.example = example
+
+    @cached_property
+    def params(self) -> list[ParamLayout]:
+        forward, leaves = None, 0
+        if self.objective and self.example:
+            rows = -(-self.example.rows // self.config.accumulate_steps)
+            forward = self.objective.microbatch(self.example, rows).program
+            leaves = len(self.example.leaves)
+        return param_layouts(self.pins, forward, leaves, self.data_axis, self.dp.sharding_level)
 
     def objective_for(self, loss_fn: Callable[..., Any], *, train: bool) -> Objective:
         return Objective(self.frontend, loss_fn, self.pins.hooks, self.mesh, train=train)
@@ -145,7 +148,9 @@ class Programs:
             storage_axis=self.data_axis,
             regather=self.dp.reshard_after_forward,
         )
-        return Lowered(self.place(program, pins), result, accumulation and accumulation.aux_structure)
+        return Lowered(
+            self.place(program, pins), result, accumulation and accumulation.aux_structure
+        )
 
     def _accumulation(self, objective: Objective, batch_type: BatchType) -> Accumulation:
         def pin_rows(x: jax.Array) -> jax.Array:
@@ -199,7 +204,8 @@ class Programs:
                 leaves[index] = pin(leaves[index], self.mesh, layout, axes)
         return structure.unflatten(leaves)
 
-    def _storage(self) -> Storage:
+    @cached_property
+    def storage(self) -> Storage:
         count = jax.ShapeDtypeStruct((), jnp.int32)
         scale = LossScale(jax.ShapeDtypeStruct((), jnp.float32), count)
         shapes = TrainState(

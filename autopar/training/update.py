@@ -23,7 +23,7 @@ _STEPS_TO_GROW = 1000
 
 class Update:
     def __init__(self, optimizer: Any, params: Any) -> None:
-        if not isinstance(optimizer, optax.GradientTransformation):
+        if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
             raise AutoparError(
                 f"The optimizer must be an Optax one, such as optax.adamw(3e-4), not a "
                 f"{type(optimizer).__name__}. autopar holds its state, so do not wrap it."

@@ -1,0 +1,1 @@
+"""Cutting a model into stages, and running them on a schedule."""

@@ -1,0 +1,139 @@
+"""A pipelined trainer's state: arrays on the stages' meshes, and the leaves that they make up."""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from autopar.lowering.executable import stored_type
+from autopar.pipeline.editing import resized
+from autopar.pipeline.stages import Stages
+from autopar.program.ir import Value
+from autopar.sharding.blocks import cut_to, mesh_sizes
+from autopar.sharding.dispatch import no_ambient_mesh
+from autopar.sharding.layout import Layout, Shape
+from autopar.sharding.tensors import unshard
+from autopar.training.pieces import Piece, Region, fill
+from autopar.training.pipeline_homes import Held
+from autopar.training.state import Storage
+
+# A leaf's pieces.
+Group = Sequence[jax.Array]
+
+
+class StagedLeaf:
+    """One array for a leaf, or one for each chunk's layers of a scanned stack."""
+
+    def __init__(self, like: Any, layout: Layout, held: Held, stages: Stages) -> None:
+        self.shape, self.layout, self.held, self.stages = like.shape, layout, held, stages
+        whole, how = Value(jax.core.ShapedArray(like.shape, like.dtype)), held.cut
+        self.values = [resized(whole, how.dim, n) for n in how.lengths] if how else [whole]
+        self.regions: list[Region] = (
+            [(*[slice(None)] * how.dim, slice(*bounds)) for bounds in how.ranges] if how else [()]
+        )
+
+    def logical(self, pieces: Group) -> jax.Array:
+        """Without padding, on the stage that holds it. A stack spans the whole mesh."""
+        if self.held.cut is None:
+            return self._unpadded(pieces)[0]
+        return self._across_stages(pieces, self.held.cut.dim)
+
+    def everywhere(self, pieces: Group) -> jax.Array:
+        """Without padding, in new buffers, and the same on every stage."""
+        return self._joined(pieces, self.layout)
+
+    def from_host(self, source: np.ndarray) -> list[jax.Array]:
+        """`source` has the leaf's shape, or is padded."""
+        arrays = []
+        for value, stage, region in zip(self.values, self.held.stages, self.regions):
+            mesh = self.stages.mesh if stage is None else self.stages.meshes[stage]
+            like = stored_type(value, self.layout, mesh)
+            if not mesh.local_devices:
+                arrays.append(self.stages.absent(like, stage or 0))
+            elif _is_key(like):
+                data = jax.eval_shape(jax.random.key_data, like)
+                data = jax.ShapeDtypeStruct(data.shape, data.dtype, sharding=like.sharding)
+                filled = fill(Piece(0, data, region), source.shape, source)
+                arrays.append(jax.random.wrap_key_data(filled, dtype=like.dtype))
+            else:
+                arrays.append(fill(Piece(0, like, region), self.shape, source))
+        return arrays
+
+    def _across_stages(self, pieces: Group, dim: int) -> jax.Array:
+        axis, sizes = self.stages.axis, mesh_sizes(self.stages.mesh)
+        is_even = len({value.shape for value in self.values}) == 1 and not self.layout.dims[dim]
+        if is_even and self.held.stages == tuple(range(sizes[axis])):
+            layout = self.layout.with_state(axis, dim).dividing(self.shape, sizes)
+            blocks = [shard.data for x in self._unpadded(pieces) for shard in x.addressable_shards]
+            sharding = layout.sharding(self.stages.mesh)
+            return jax.make_array_from_single_device_arrays(self.shape, sharding, blocks)
+        # A copy is needed. Any split over the stages keeps it as small as what they hold.
+        layouts = (self.layout.with_state(axis, d) for d in [dim, *range(len(self.shape))])
+        dividing = (layout for layout in layouts if layout.dividing(self.shape, sizes) == layout)
+        return self._joined(pieces, next(dividing, self.layout))
+
+    def _joined(self, pieces: Group, layout: Layout) -> jax.Array:
+        mesh = self.stages.mesh
+        copies = [
+            x if stage is None else self.stages.everywhere(x, stage)
+            for x, stage in zip(self._unpadded(pieces), self.held.stages)
+        ]
+        sharding = layout.dividing(self.shape, mesh_sizes(mesh)).sharding(mesh)
+        return _concatenate(copies, self.held.cut.dim if self.held.cut else 0, sharding)
+
+    def _unpadded(self, pieces: Group) -> list[jax.Array]:
+        arrays = []
+        for x, value, stage in zip(pieces, self.values, self.held.stages):
+            if x.shape != value.shape:
+                mesh = self.stages.mesh if stage is None else self.stages.meshes[stage]
+                like = stored_type(value, self.layout.dividing(value.shape, mesh_sizes(mesh)), mesh)
+                is_here = bool(mesh.local_devices)
+                x = (
+                    _cut(x, like.shape, like.sharding)
+                    if is_here
+                    else self.stages.absent(like, stage or 0)
+                )
+            arrays.append(x)
+        return arrays
+
+
+def staged_leaves(storage: Storage, homes: Sequence[Held], stages: Stages) -> list[StagedLeaf]:
+    triples = zip(jax.tree.leaves(storage.shapes), storage.layouts, homes, strict=True)
+    return [StagedLeaf(*triple, stages) for triple in triples]
+
+
+def grouped(leaves: Sequence[StagedLeaf], arrays: Sequence[jax.Array]) -> list[Group]:
+    rest = iter(arrays)
+    return [list(itertools.islice(rest, len(leaf.values))) for leaf in leaves]
+
+
+def on_host(x: Any, stages: Stages) -> np.ndarray:
+    """In every process, even for an array that lies on one stage. A key is its integers."""
+    with no_ambient_mesh():
+        if isinstance(x, jax.Array):
+            holders = [
+                s for s, m in enumerate(stages.meshes) if m == getattr(x.sharding, "mesh", 0)
+            ]
+            x = stages.everywhere(x, holders[0]) if holders and jax.process_count() > 1 else x
+            x = x if x.is_fully_addressable else unshard(x)
+            x = jax.random.key_data(x) if _is_key(x) else x
+        return np.asarray(x)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _cut(x: jax.Array, shape: Shape, sharding: jax.sharding.Sharding) -> jax.Array:
+    return jax.lax.with_sharding_constraint(cut_to(x, shape), sharding)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _concatenate(pieces: Group, dim: int, sharding: jax.sharding.Sharding) -> jax.Array:
+    whole = jnp.concatenate(pieces, dim) if len(pieces) > 1 else jnp.array(pieces[0])
+    return jax.lax.with_sharding_constraint(whole, sharding)
+
+
+def _is_key(x: Any) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)

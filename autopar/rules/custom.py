@@ -17,6 +17,8 @@ Describe = TypeVar("Describe", bound=Callable[..., Any])
 _REDUCTIONS = ("sum", "max", "min")
 _KEYS = ("dims", *_REDUCTIONS, "linear", "flops")
 _TERM = re.compile(r"(\.\.\.)?([A-Za-z_]*)")
+# The engine places these by itself, and would ignore a rule.
+_STRUCTURAL = ("cond", "custom_jvp_call", "custom_vjp_call", "jit", "reshard", "scan", "while")
 _registered: set[str] = set()
 
 
@@ -38,7 +40,7 @@ def register_spmd_rule(primitive: Primitive) -> Callable[[Describe], Describe]:
             "@ap.register_spmd_rule(my_primitive), or run a plain function with ap.local_map."
         )
     name = primitive.name
-    if name in DECLARATIONS and name not in _registered:
+    if name in _STRUCTURAL or (name in DECLARATIONS and name not in _registered):
         raise AutoparError(f"autopar already has a rule for {name!r}. Give yours another name.")
 
     def register(describe: Describe) -> Describe:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from types import MethodType
 from typing import Any, NamedTuple
 
 import jax
@@ -77,6 +78,9 @@ class StaticFunction:
             return call.structure.unflatten(call_p.bind(*map(as_array, arrays), call=call))
         return call.structure.unflatten(self._run(call, arrays))
 
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
     @property
     def plan(self) -> Plan:
         """That of the latest call."""
@@ -144,5 +148,9 @@ def _trace(fn: Callable[..., Any], arrays: Sequence[Any], mesh: ProcessMesh | No
         mesh = mesh or here
         if layout is not None and here == mesh:
             given[index] = layout
-    traced = trace_program(fn, [type_of(x) for x in arrays], mesh, stamp=current_stamp())
-    return traced.program.replace(given=given)
+    types = [type_of(x) for x in arrays]
+    program = trace_program(fn, types, mesh, stamp=current_stamp()).program
+    if mesh is None and (found := program.mesh or get_mesh()):
+        # `unshard` and JAX's own constraints become pins only on a mesh that is known.
+        program = trace_program(fn, types, found, stamp=current_stamp()).program
+    return program.replace(given=given)

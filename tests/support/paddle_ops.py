@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from autopar.ops.add_n import add_n
+import autopar as ap
 
 
 def matmul(x, y, trans_x, trans_y):
@@ -45,6 +45,12 @@ def cross_entropy(logits, labels, ignore_index, axis=-1, soft_label=False):
     return jax.nn.softmax(logits, axis), jnp.expand_dims(loss, axis)
 
 
+def parallel_cross_entropy(logits, labels, ignore_index):
+    options = {"ignore_index": ignore_index, "return_softmax": True}
+    loss, softmax = ap.softmax_cross_entropy(logits, labels, **options)
+    return softmax, loss
+
+
 def conv2d(x, kernel, strides, paddings, data_format):
     numbers = (data_format, "OIHW", data_format)
     padding = [(size, size) for size in paddings]
@@ -52,7 +58,7 @@ def conv2d(x, kernel, strides, paddings, data_format):
 
 
 OPS = {
-    "add_n": lambda *xs: add_n(xs),
+    "add_n": lambda *xs: ap.add_n(xs),
     "matmul": matmul,
     "relu": jax.nn.relu,
     "scale": lambda x: 3.0 * x,
@@ -74,7 +80,7 @@ OPS = {
     "squeeze": lambda x, axis: x.squeeze(tuple(axis)),
     "unsqueeze": lambda x, axis: jnp.expand_dims(x, tuple(axis)),
     "cross_entropy_with_softmax": cross_entropy,
-    "c_softmax_with_cross_entropy": cross_entropy,
+    "c_softmax_with_cross_entropy": parallel_cross_entropy,
     "conv2d": conv2d,
     "pad": lambda x, paddings, value: jnp.pad(
         x, np.reshape(paddings, (-1, 2)), constant_values=value

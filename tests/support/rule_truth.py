@@ -62,7 +62,7 @@ class Example:
                 _evaluate(jaxpr, consts, args, self.primitive)
             except _Reached as reached:
                 found.append(reached.args[0])
-                return [[_key_data(value) for value in values] for values in reached.args[1:]]
+                return [[key_data(value) for value in values] for values in reached.args[1:]]
             raise LookupError(f"The example {self.id} never runs {self.primitive}.")
 
         values = jax.device_get(jax.jit(run, compiler_options=QUICK_COMPILE)(*self.args))
@@ -133,7 +133,7 @@ def check(example, sizes, strategies, rule=None):
 
 def _run(example, rule, strategy, sizes, names, blocks):
     op, primitive = example.signature, example.eqn.primitive
-    blocks = [_as_keys(block, aval) for block, aval in zip(blocks, op.inputs)]
+    blocks = [as_keys(block, aval) for block, aval in zip(blocks, op.inputs)]
     if rule.runs_locally(strategy) and rule.local is not None:
         results = rule.local(Blocks(strategy.splits, sizes, names), *blocks)
     elif rule.runs_locally(strategy) or example.primitive in POSITIONAL:
@@ -143,7 +143,7 @@ def _run(example, rule, strategy, sizes, names, blocks):
             lay.local_shape(aval.shape, sizes) for lay, aval in zip(strategy.outputs, op.outputs)
         ]
         results = _bind(primitive, blocks, {**op.params, **_sized_params(example, blocks, out)})
-    return [_key_data(result) for result in results]
+    return [key_data(result) for result in results]
 
 
 def _sized_params(example, blocks, out):
@@ -294,9 +294,9 @@ def _is_key(value):
     return jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def _key_data(value):
+def key_data(value):
     return jax.random.key_data(value) if _is_key(value) else value
 
 
-def _as_keys(data, aval):
+def as_keys(data, aval):
     return jax.random.wrap_key_data(data) if _is_key(aval) else data

@@ -65,7 +65,7 @@ def on_devices(batches: Iterable[grain.MapDataset], trainer: ap.Trainer) -> Iter
         return rows[len(rows) * rank // size : len(rows) * (rank + 1) // size]
 
     for is_shared, run in itertools.groupby(batches, lambda rows: len(rows) >= size):
-        own = map(read, map(share, run) if is_shared else run)
+        own = map(read, map(share if is_shared else lambda rows: rows, run))
         yield from ap.shard_dataloader(own, trainer, is_dataset_splitted=is_shared)
 
 

@@ -122,14 +122,20 @@ def _loss(config: RunConfig, data: Data) -> Callable[..., Any]:
         )
 
     def cross_entropy(model: Any, batch: Mapping[str, jax.Array], train: bool = False) -> Any:
-        switches = "train" in inspect.signature(model.__call__).parameters
-        logits = model(batch[inputs], train=train) if switches else model(batch[inputs])
+        takes = inspect.signature(model.__call__).parameters
+        options = {"train": train} if "train" in takes else {}
+        has_experts = getattr(getattr(model, "config", None), "num_local_experts", 0)
+        if train and has_experts and "return_router_loss" in takes:
+            logits, router_loss = model(batch[inputs], return_router_loss=True, **options)
+        else:
+            logits, router_loss = model(batch[inputs], **options), None
         if data.vocab_size is not None and logits.shape[-1] < data.vocab_size:
             raise AutoparError(
                 f"The model predicts {logits.shape[-1]} tokens, but the data has "
                 f"{data.vocab_size}. Raise the model's vocab_size."
             )
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"])
-        return ap.mean(losses, weights=batch.get("mask"))
+        losses = ap.softmax_cross_entropy(logits, batch["labels"])
+        loss = ap.mean(losses, weights=(batch["labels"] != -100) * batch.get("mask", 1))
+        return loss if router_loss is None else loss + ap.mean(router_loss)
 
     return cross_entropy

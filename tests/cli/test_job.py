@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import linen, nnx
 
@@ -72,3 +73,24 @@ def test_the_optimizer_follows_its_section(options, rates):
 def test_a_bad_section_is_refused(overrides, message):
     with pytest.raises(AutoparError, match=message):
         arguments(*overrides)
+
+
+def test_the_default_loss_skips_ignored_labels_and_balances_experts():
+    sizes = ["hidden_size=16", "intermediate_size=8", "num_hidden_layers=1", "num_local_experts=4"]
+    found = arguments(*(f"model.{size}" for size in sizes), "model.num_attention_heads=4")
+    batch = jax.tree.map(lambda x: x[:2, :8].copy(), found["example_batch"])
+    batch["labels"][1] = -100
+
+    @jax.jit
+    def losses():
+        model = found["model"]()
+        logits, router_loss = model(batch["ids"], return_router_loss=True)
+        plain = optax.softmax_cross_entropy_with_integer_labels(
+            logits[0], batch["labels"][0]
+        ).mean()
+        ours = [found["loss_fn"](model, batch, train=train) for train in (False, True)]
+        return ours, [plain, plain + router_loss.mean()]
+
+    ours, expected = losses()
+    assert expected[1] > expected[0]
+    np.testing.assert_allclose(ours, expected, rtol=1e-6)

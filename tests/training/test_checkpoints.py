@@ -190,7 +190,7 @@ def test_weights_that_hold_nan_do_not_push_out_good_ones(trainer, tmp_path):
     trainer.save(tmp_path, keep=1)
     trainer.step(jax.tree.map(lambda x: x * np.nan, batch(0)))
     trainer.save(tmp_path, keep=1)
-    with pytest.raises(ap.AutoparError, match="Step 3 was not saved.*NaN"):
+    with pytest.raises(ap.AutoparError, match=r"Step 3 was not saved.*NaN"):
         trainer.wait()
     assert saved_steps(tmp_path) == ["2"]
 
@@ -244,7 +244,7 @@ def test_another_models_checkpoint_is_refused(options, message):
 def test_a_later_format_is_refused(trainer, tmp_path):
     manifest = shutil.copytree(FIXTURE / "2", tmp_path / "2") / "autopar.json"
     manifest.write_text(json.dumps({"format": 2}))
-    with pytest.raises(ap.AutoparError, match="format 2.*Upgrade"):
+    with pytest.raises(ap.AutoparError, match=r"format 2.*Upgrade"):
         trainer.restore(tmp_path)
 
 

@@ -107,6 +107,15 @@ class Storage:
 
     def store(self, tree: Any) -> list[jax.Array]:
         """A copy of a pytree whose leaves have their logical or their stored shapes."""
+        with no_ambient_mesh():
+            leaves = [
+                put(x, layout.dividing(x.shape, self._sizes).sharding(self.mesh.jax_mesh))
+                for x, layout in zip(self.checked(tree), self.layouts)
+            ]
+        return self.create(list, leaves)
+
+    def checked(self, tree: Any) -> list[Any]:
+        """The leaves, if each has its logical or its stored shape, and its dtype."""
         given, structure = jax.tree.flatten_with_path(tree)
         if structure != self.structure:
             raise AutoparError(
@@ -123,11 +132,8 @@ class Storage:
                     f"state{jax.tree_util.keystr(path)} must be {leaf.dtype}{list(leaf.shape)}, "
                     f"not {x.dtype}{list(x.shape)}. The trainer's state is unchanged."
                 )
-            with no_ambient_mesh():
-                leaves.append(
-                    put(x, layout.dividing(x.shape, self._sizes).sharding(self.mesh.jax_mesh))
-                )
-        return self.create(list, leaves)
+            leaves.append(x)
+        return leaves
 
     def logical(self, stored: Sequence[jax.Array], *, copy: bool = False) -> list[jax.Array]:
         """The leaves without their padding."""

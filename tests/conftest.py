@@ -6,7 +6,10 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
 
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
+
+import autopar
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -18,3 +21,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_mesh_left_behind():
+    yield
+    autopar.set_mesh(None)

@@ -89,6 +89,7 @@ class PpConfig(_Section):
 
 class AutoConfig(_Section):
     memory_limit: pydantic.ByteSize | None = None
+    cluster: Any = None  # the planner validates it
     time_limit: float = pydantic.Field(30, gt=0)
 
 

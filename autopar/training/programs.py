@@ -16,6 +16,7 @@ from autopar.program.amp import lower_precision
 from autopar.program.ir import Program
 from autopar.program.stamps import OpRole, Stamp, op_role_guard, path_scope
 from autopar.program.tracing import trace_program
+from autopar.program.transposes import absorb_transposes
 from autopar.sharding.layout import Layout
 from autopar.sharding.marker import pin
 from autopar.sharding.mesh import ProcessMesh, axis_of
@@ -122,6 +123,7 @@ class Programs:
     def trace(self, fn: Callable[..., Any], args: Any) -> tuple[Program, Any]:
         stamp = Stamp(default_role=OpRole.FORWARD)
         program, result = trace_program(fn, (self.storage.shapes, args), self.mesh, stamp=stamp)
+        program = absorb_transposes(program)
         return lower_precision(program, self.config.amp) if self.config.amp else program, result
 
     def place(self, program: Program, pins: Pins) -> Program:

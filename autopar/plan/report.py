@@ -1,11 +1,14 @@
 """The Plan: what was decided for a program and what it costs, as plain data."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from autopar.plan.folding import fold_path
-from autopar.plan.memory import peak_temporaries, saved_activations, value_bytes
+from autopar.plan.memory import temporaries_at_peak, value_bytes
+from autopar.plan.recipe import Recipe, Search
 from autopar.plan.replication import lost_splits, repeated_flops, unknown_ops
+from autopar.plan.timeline import Timeline
 from autopar.plan.traffic import Collective, collectives_of
 from autopar.program.ir import Program
 from autopar.sharding.layout import Shape
@@ -15,7 +18,7 @@ from autopar.sharding.placements import Placement
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """Bytes are per device, and traffic is per step. It prints as tables."""
+    """Bytes are per device, and traffic is per step. It prints as tables, or shows as HTML."""
 
     mesh: ProcessMesh
     # By parameter path.
@@ -28,6 +31,14 @@ class Plan:
     unknown_ops: Sequence[str]
     # What else is replicated or padded, and why.
     notes: Sequence[str]
+    # An estimate, for the cluster that `cluster` names.
+    step_seconds: float = 0.0
+    cluster: str = ""
+    pipeline: Timeline | None = None
+    # For a plan that the planner chose.
+    search: Search | None = None
+    # For a training step.
+    recipe: Recipe | None = None
 
     @property
     def traffic_bytes(self) -> int:
@@ -42,6 +53,23 @@ class Plan:
         from autopar.plan.tables import plan_text
 
         return plan_text(self)
+
+    def _repr_html_(self) -> str:
+        from autopar.plan.page import plan_html
+
+        return plan_html(self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as JSON, for `Plan.load` and `parallelize(plan=...)`."""
+        from autopar.plan.files import save_plan
+
+        save_plan(self, path)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Plan":
+        from autopar.plan.files import load_plan
+
+        return load_plan(path)
 
 
 def describe_program(
@@ -60,9 +88,8 @@ def describe_program(
     sizes = tuple(program.mesh.shape)
     held = value_bytes(program, sizes)
     memory = {name: sum(held[program.inputs[i]] for i in group) for name, group in groups.items()}
-    peak = peak_temporaries(program, sizes, set(program.outputs[:donated]))
-    memory["saved activations"] = min(saved_activations(program, sizes), peak)
-    memory["other temporaries"] = peak - memory["saved activations"]
+    weights = [program.inputs[index] for index in groups.get("parameters", ())]
+    memory |= temporaries_at_peak(program, sizes, set(program.outputs[:donated]), weights)
     collectives = collectives_of(program)
     shapes = {path: program.inputs[index].shape for path, index in params.items()}
     layouts = {path: program.input_layouts[index] for path, index in params.items()}

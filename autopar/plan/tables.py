@@ -10,6 +10,7 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from autopar.plan.folding import fold
+from autopar.plan.recipe import Alternative
 from autopar.program.stamps import role_name
 from autopar.sharding.mesh import describe
 
@@ -23,16 +24,20 @@ class Section(NamedTuple):
     rows: Sequence[Sequence[str]]
 
 
+def folded_params(plan: "Plan") -> list[tuple[str, list[str]]]:
+    return fold(plan.shapes, str, lambda path: (plan.shapes[path], tuple(plan.placements[path])))
+
+
 def sections(plan: "Plan") -> list[Section]:
-    params = fold(plan.shapes, str, lambda path: (plan.shapes[path], tuple(plan.placements[path])))
     sends = fold(plan.collectives, lambda c: c.path, lambda c: (c.kind, c.role, c.mesh_dims))
     return [
+        *_comparison(plan),
         Section(
             "Parameters",
             ["path", "shape", *plan.mesh.dim_names],
             [
                 [name, str(list(plan.shapes[path])), *map(_short, plan.placements[path])]
-                for name, (path, *_) in params
+                for name, (path, *_) in folded_params(plan)
             ],
         ),
         Section(
@@ -58,6 +63,51 @@ def sections(plan: "Plan") -> list[Section]:
     ]
 
 
+def summary(plan: "Plan") -> list[str]:
+    """A few sentences on the estimated time and on the search."""
+    lines, search = [], plan.search
+    if plan.step_seconds:
+        lines.append(f"A step takes an estimated {duration(plan.step_seconds)} on {plan.cluster}.")
+    if search and plan.recipe:
+        config = plan.recipe.config
+        ending = "reached its time limit after" if search.timed_out else "took"
+        lines.append(
+            f"Chosen under a limit of {decimal(search.memory_limit)} per device, with recompute="
+            f"{config.get('recompute')} and accumulate_steps={config.get('accumulate_steps')}. The "
+            f"search {ending} {search.seconds:.1f} s, with a gap of {search.gap:.1%}."
+        )
+    return [*lines, *(search.advice if search else ())]
+
+
+def duration(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return (
+        f"{seconds * scale:.3g} {unit}"
+        if seconds * scale < 999
+        else f"{seconds * scale:.0f} {unit}"
+    )
+
+
+def _comparison(plan: "Plan") -> list[Section]:
+    if plan.search is None:
+        return []
+    own = Alternative("this plan", plan.step_seconds, plan.traffic_bytes, plan.memory_bytes)
+    rows = [
+        [
+            way.name,
+            duration(way.step_seconds),
+            f"{way.step_seconds / (plan.step_seconds or 1):.2f}x",
+            decimal(way.traffic_bytes),
+            decimal(way.memory_bytes)
+            + " (too much)" * (way.memory_bytes > plan.search.memory_limit),
+        ]
+        for way in (own, *plan.search.alternatives)
+    ]
+    return [
+        Section("Why: estimates per device and step", ["", "time", "ratio", "sent", "memory"], rows)
+    ]
+
+
 def plan_text(plan: "Plan") -> str:
     # No markup: a module's name is the user's text.
     console = Console(
@@ -71,6 +121,8 @@ def plan_text(plan: "Plan") -> str:
     )
     with console.capture() as captured:
         console.print(f"Plan for mesh {describe(plan.mesh)}")
+        for line in summary(plan):
+            console.print(line, soft_wrap=True)
         for section in sections(plan):
             console.print(f"\n{section.title}")
             table = Table(*section.headings, box=box.MARKDOWN, show_edge=False)
@@ -79,6 +131,8 @@ def plan_text(plan: "Plan") -> str:
             if section.rows:
                 console.print(table)
     lines = [line.rstrip() for line in captured.get().splitlines()]
+    if plan.pipeline:
+        lines += ["", plan.pipeline.title, *plan.pipeline.lines()]
     if plan.notes:
         lines += ["", "Notes", *(f"- {note}" for note in plan.notes)]
     return "\n".join(lines)

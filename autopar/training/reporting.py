@@ -1,11 +1,24 @@
 """The Plan of a training step."""
 
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pydantic
+
+from autopar.plan.recipe import Recipe
 from autopar.plan.report import Plan, describe_program
+from autopar.planner.cluster import Cluster, as_cluster
+from autopar.planner.costs import estimate
 from autopar.program.ir import Program
+from autopar.styles.base import Style
+from autopar.training.config import Config
 from autopar.training.programs import Programs
 
 
-def step_plan(programs: Programs, step: Program) -> Plan:
+def step_plan(programs: Programs, step: Program, cluster: Cluster | None = None) -> Plan:
     storage = programs.storage
     params = storage.positions(lambda state: state.params)
     groups = {
@@ -15,4 +28,36 @@ def step_plan(programs: Programs, step: Program) -> Plan:
         "batch": range(len(storage.layouts), len(step.inputs)),
     }
     paths = dict(zip(programs.frontend.outline.shapes, params))
-    return describe_program(step, paths, groups, donated=len(storage.layouts))
+    plan = describe_program(step, paths, groups, donated=len(storage.layouts))
+    cluster = cluster or cluster_of(programs.config)
+    weights = [step.inputs[index] for index in params]
+    return dataclasses.replace(
+        plan,
+        step_seconds=estimate(step, cluster, weights).seconds,
+        cluster=cluster.name,
+        recipe=Recipe(written(programs.config)),
+    )
+
+
+def cluster_of(config: Config) -> Cluster:
+    return as_cluster(config.auto_config.cluster if config.auto_config else None)
+
+
+def written(config: Config) -> dict[str, Any]:
+    """All that decides the step, as a YAML file would give it."""
+    return {key: _plain(value) for key, value in config if value and key != "auto_config"}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Style):
+        fields = (field.name for field in dataclasses.fields(value) if field.init)
+        return {"style": type(value).__name__, **{f: _plain(getattr(value, f)) for f in fields}}
+    if isinstance(value, Mapping | pydantic.BaseModel):
+        return {str(key): _plain(entry) for key, entry in dict(value).items()}
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)]
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, np.generic):
+        return value.item()
+    return value if isinstance(value, str | int | float | None) else repr(value)

@@ -1,0 +1,57 @@
+"""A model of which values XLA writes to memory, for estimates of time and room."""
+
+from collections import defaultdict
+
+from autopar.program.ir import BARRIER, Op, Program, Value
+
+_ALIASES = {"reshape", "squeeze", "copy", "name", "stop_gradient", "reduce_precision", BARRIER}
+_STANDALONE = {"sort", "top_k", "cumsum", "cummax", "cummin", "cumprod", "cumlogsumexp"}
+
+
+def is_alias(op: Op) -> bool:
+    """Whether each result is the buffer of the operand at its position."""
+    if op.name == "broadcast_in_dim":
+        return op.inputs[0].size == op.outputs[0].size
+    return op.name in _ALIASES
+
+
+def is_heavy(op: Op) -> bool:
+    """Matmuls, convolutions, lookups and the like."""
+    rule = op.rule
+    return rule is not None and (rule.flops > 0 or any(f.manual for f in rule.factors.values()))
+
+
+def is_fusable(op: Op) -> bool:
+    return op.rule is not None and not is_heavy(op) and op.name not in _STANDALONE
+
+
+def fused_values(level: Program) -> set[Value]:
+    """The results at this level that are computed inside their readers, and never stored."""
+    readers: dict[Value, list[Op | None]] = defaultdict(list)
+    for value in level.outputs:
+        readers[value].append(None)
+    fused = set()
+    for op in reversed(level.body):
+        if is_alias(op) and op.name != BARRIER:
+            readers[op.inputs[0]] += readers[op.outputs[0]]
+            continue
+        fused.update(value for value in op.outputs if _fuses(op, value, readers[value]))
+        for value in dict.fromkeys(op.inputs):
+            readers[value].append(op)
+    for op in level.body:
+        if is_alias(op) and op.inputs[0] in fused:
+            fused.update(op.outputs)
+    return fused
+
+
+def _fuses(op: Op, value: Value, readers: list[Op | None]) -> bool:
+    if op.rule is None or not all(reader and is_fusable(reader) for reader in readers):
+        return False
+    same_pass = all(reader and reader.role == op.role for reader in readers)
+    if op.rule.flops:
+        return same_pass and len(readers) == 1
+    if not is_fusable(op) or any(factor.reduce for factor in op.rule.factors.values()):
+        return False
+    # Repeating an op for each reader costs nothing unless it reads more than it writes.
+    large = sum(operand.size >= value.size for operand in op.inputs)
+    return large == 0 or (same_pass and (large == 1 or len(readers) == 1))

@@ -1,0 +1,200 @@
+"""Shrinking a graph to the sites that decide. Every other site follows one of them.
+
+Matmuls, convolutions, lookups, parameters, carries and pins decide, and so does the first op that
+reads a matmul's result, since that is where a partial sum is reduced and where sequence
+parallelism begins. The deciding sites of repeated blocks share one decision.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from autopar.plan.fusion import is_heavy
+from autopar.plan.origins import zero_values
+from autopar.planner.blocks import like_paths
+from autopar.planner.sites import Site, Sites
+from autopar.program.ir import Value
+from autopar.rules.factors import Option, Rule
+from autopar.sharding.layout import State
+
+# A reduction whose result is at least this share of its operand is worth scattering.
+_LARGE_REDUCTION = 1 / 16
+
+# For each choice of a node on one mesh axis: the options that a site may take, best first.
+Following = tuple[tuple[Option, ...], ...]
+
+
+class Member(NamedTuple):
+    node: int
+    options: Following
+
+
+class _Source(NamedTuple):
+    """Where a value gets its layout from."""
+
+    node: int
+    states: tuple[State, ...]
+    age: int
+    # Its first reader decides.
+    is_open: bool = False
+
+
+@dataclass(frozen=True)
+class Node:
+    leader: Site
+    choices: tuple[Option, ...]
+
+
+class Groups:
+    """`named` are the inputs that decide for themselves, with the paths that tie like ones."""
+
+    def __init__(self, sites: Sites, named: Mapping[Value, str], decisive: Container[str]) -> None:
+        self.nodes: list[Node] = []
+        self.members: dict[Site, Member] = {}
+        self._named, self._zeros = named, zero_values(sites.program)
+        self._like = like_paths(sites.program, named.values())
+        self._sources: dict[Value, _Source] = {}
+        self._tied: dict[Hashable, int] = {}
+        self._seen: Counter[Hashable] = Counter()
+        self._readers: dict[Value, list[tuple[Site, int]]] = defaultdict(list)
+        for site in sites.all:
+            for index, value in enumerate(site.inputs):
+                self._readers[value].append((site, index))
+        for site in sites.all:
+            if site.pinned or self._decides(site) or (site.op and site.op.name in decisive):
+                self._lead(site)
+            elif site.kind != "input":
+                self._follow_operand(site)
+        # What is made from nothing larger, such as a mask or a broadcast, is made as it is wanted.
+        for site in reversed(sites.all):
+            if site not in self.members:
+                self._follow_reader(site)
+
+    def _decides(self, site: Site) -> bool:
+        if site.kind == "op":
+            return not site.rule.factors or bool(site.op and is_heavy(site.op))
+        return site.kind in ("port", "carry") or site.outputs[0] in self._named
+
+    def _lead(self, site: Site) -> None:
+        rule = site.rule
+        choices = tuple(
+            option
+            for index, option in enumerate(rule.options)
+            if option.factor or not index or self._may_carry(site, option)
+        )
+        path = site.op.path if site.op else self._named.get(site.outputs[0])
+        key: Hashable = site
+        if len(choices) == 1:
+            key = None
+        elif path in self._like:
+            self._seen[path, site.role, rule] += 1
+            pins = tuple(site.pinned.items())
+            key = (
+                self._like[path],
+                site.role,
+                rule,
+                self._seen[path, site.role, rule],
+                choices,
+                pins,
+            )
+        if key not in self._tied:
+            self._tied[key] = len(self.nodes)
+            self.nodes.append(Node(site, choices))
+        member = Member(self._tied[key], tuple((option,) for option in choices))
+        is_summed = any(isinstance(option.outputs[0], str) for option in choices if option.outputs)
+        is_open = is_summed or bool(site.pinned) or bool(site.op and is_heavy(site.op))
+        for index, value in enumerate(site.inputs):
+            source = self._sources.get(value)
+            if source and source.is_open and index in _covering(rule):
+                states = tuple(option.inputs[index] for option in choices)
+                self._sources[value] = _Source(member.node, states, source.age)
+        self._join(site, member, is_open or len(choices) == 1)
+
+    def _may_carry(self, site: Site, option: Option) -> bool:
+        """Partial sums are kept only to be added to each other."""
+        if site.kind == "carry":
+            is_pinned = option.outputs[0] in site.pinned.values()
+            return is_pinned or (option.outputs[0] == "sum" and site.inputs[0] in self._zeros)
+        terms = [value for value, state in zip(site.inputs, option.inputs) if state == "sum"]
+        sources = [self._sources.get(value) for value in terms if value not in self._zeros]
+        is_sum = site.kind == "op" and len(terms) > 1 and bool(sources)
+        return is_sum and all(source and "sum" in source.states for source in sources)
+
+    def _follow_operand(self, site: Site) -> None:
+        known = [i for i in _covering(site.rule) if site.inputs[i] in self._sources]
+        if not known:
+            return
+        largest = max(site.inputs[index].size for index in known)
+        anchors = {
+            i: self._sources[site.inputs[i]] for i in known if site.inputs[i].size == largest
+        }
+        index = max(anchors, key=lambda i: anchors[i].age)
+        is_open = any(source.is_open for source in anchors.values())
+        passes_on = site.kind == "link" or self._passes_on(site, index)
+        if is_open and not passes_on:
+            self._lead(site)
+            return
+        options = _after_operand(site.rule, index, anchors[index].states, passes_on)
+        reduces = any(factor.reduce for factor in site.rule.factors.values())
+        is_large = reduces and site.outputs[0].size >= _LARGE_REDUCTION * largest
+        self._join(site, Member(anchors[index].node, options), is_open or is_large)
+
+    def _passes_on(self, site: Site, index: int) -> bool:
+        """Whether it is a cast, transpose or the like, which keeps any split or partial sum."""
+        value, rule = site.inputs[index], site.rule
+        return (
+            site.kind == "op"
+            and (index,) in rule.linear
+            and len(self._readers[value]) == 1
+            and all(other.size == 1 for other in site.inputs if other is not value)
+            and sum(result.size for result in site.outputs) == value.size
+            and not any(factor.even for factor in rule.factors.values())
+            and len(rule.factors) == sum(length > 1 for length in value.shape)
+        )
+
+    def _follow_reader(self, site: Site) -> None:
+        for result, value in enumerate(site.outputs):
+            for reader, index in self._readers[value]:
+                if reader in self.members and reader is not site:
+                    node, options = self.members[reader]
+                    states = tuple(taken[0].inputs[index] for taken in options)
+                    wanted = _before_reader(site.rule, result, states, value in self._zeros)
+                    self.members[site] = Member(node, wanted)
+                    return
+        self._lead(site)
+
+    def _join(self, site: Site, member: Member, is_open: bool) -> None:
+        self.members[site] = member
+        for index, value in enumerate(site.outputs if site.rule.factors else ()):
+            states = tuple(taken[0].outputs[index] for taken in member.options)
+            self._sources[value] = _Source(member.node, states, len(self.members), is_open)
+
+
+@lru_cache(maxsize=8192)
+def _covering(rule: Rule) -> list[int]:
+    """The operands that have every factor of the results."""
+    made = {name for dims in rule.outputs for merged in dims for name in merged}
+    factors = [{name for merged in dims for name in merged} for dims in rule.inputs]
+    return [index for index, names in enumerate(factors) if names and names >= made]
+
+
+@lru_cache(maxsize=8192)
+def _after_operand(rule: Rule, index: int, states: Sequence[State], carries: bool) -> Following:
+    def options(state: State) -> list[Option]:
+        if state is None or (isinstance(state, str) and not carries):
+            return []
+        return [option for option in rule.options if option.inputs[index] == state]
+
+    return tuple((*options(state), rule.options[0]) for state in states)
+
+
+@lru_cache(maxsize=8192)
+def _before_reader(rule: Rule, index: int, states: Sequence[State], is_zero: bool) -> Following:
+    def options(state: State) -> list[Option]:
+        if state is None or (isinstance(state, str) and not is_zero):
+            return []
+        return [option for option in rule.options if option.outputs[index] == state]
+
+    return tuple((*options(state), rule.options[0]) for state in states)

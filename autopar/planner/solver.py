@@ -1,0 +1,142 @@
+"""The integer program, solved by HiGHS.
+
+Each node takes one of its candidates. Only those variables are integers: those for pairs of
+candidates have the nodes' as their row and column sums.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from autopar.planner.costs import UNHIDDEN, step_seconds
+
+# The last dim of every cost: these three in seconds, and then the bytes held at several moments.
+COMPUTE, BLOCKING, BACKGROUND, MEMORY = range(4)
+_GAP = 0.002
+# In units of the least compute time: the price of a limit's worth of bytes over the limit...
+_OVERSHOOT = 1e4
+# ...and of the peak itself, which settles ties in favour of less memory.
+_THRIFT = 1e-3
+
+
+class Event(NamedTuple):
+    """That one node, or an ordered pair of nodes, takes candidates where `mask` is true."""
+
+    nodes: tuple[int, ...]
+    mask: np.ndarray
+
+
+@dataclass
+class Problem:
+    overlap: float
+    # By node: [candidate, channel].
+    nodes: list[np.ndarray]
+    # By ordered pair of nodes: [candidate, candidate, channel].
+    pairs: dict[tuple[int, ...], np.ndarray] = field(default_factory=dict)
+    # Costs that are paid once if any of their events happens, like a gather that readers share.
+    shared: list[tuple[np.ndarray, list[Event]]] = field(default_factory=list)
+
+    def totals(self, picks: Sequence[int]) -> np.ndarray:
+        def at(nodes: Sequence[int]) -> tuple[int, ...]:
+            return tuple(picks[node] for node in nodes)
+
+        costs = [cost[pick] for cost, pick in zip(self.nodes, picks)]
+        costs += [cost[at(nodes)] for nodes, cost in self.pairs.items()]
+        costs += [cost for cost, events in self.shared if any(e.mask[at(e.nodes)] for e in events)]
+        return np.sum(costs, axis=0)
+
+    def outcome(self, picks: Sequence[int]) -> tuple[float, float]:
+        """Seconds and peak bytes."""
+        totals = self.totals(picks)
+        compute, blocking, background = totals[:MEMORY]
+        return step_seconds(compute, blocking, background, self.overlap), totals[MEMORY:].max()
+
+
+class Solution(NamedTuple):
+    picks: list[int]
+    # How far from the best of this problem it may be, as a share of its time.
+    gap: float
+
+
+def solve(problem: Problem, memory_limit: float | None, seconds: float) -> Solution | None:
+    """The fastest picks within the limit, or else the smallest. None if time ran out first."""
+    from scipy import optimize, sparse
+
+    matrix = _Matrix(problem)
+    costs = np.concatenate(matrix.costs)
+    least = np.sum([cost.min(axis=0) for cost in problem.nodes], axis=0)
+    times = costs[:, :MEMORY] / max(least[COMPUTE], 1e-9)
+    room = memory_limit or max(least[MEMORY:].max(), 1)
+    objective = times[:, COMPUTE] + times[:, BLOCKING] + UNHIDDEN * times[:, BACKGROUND]
+    objective += _THRIFT * costs[:, MEMORY:].mean(axis=1) / room
+    exposed = (1 - UNHIDDEN) * times[:, BACKGROUND] - problem.overlap * times[:, COMPUTE]
+    # Two more variables: the background time that compute does not hide, and the overshoot.
+    dense, bounds = [[*exposed, -1, 0]], [0.0]
+    if not problem.overlap:
+        objective, dense, bounds = objective + exposed, [], []
+    for held in costs[:, MEMORY:].T if memory_limit else ():
+        dense.append([*(held / room), 0, -1])
+        bounds.append(1)
+    rows, columns, signs = map(np.concatenate, zip(*matrix.entries))
+    links = sparse.csr_array((signs, (rows, columns)), (len(matrix.lower), len(costs) + 2))
+    constraints = [optimize.LinearConstraint(links, matrix.lower, matrix.upper)]
+    if dense:
+        constraints.append(optimize.LinearConstraint(np.array(dense), -np.inf, bounds))
+    binaries = sum(len(cost) for cost in problem.nodes)
+    # The relaxation is mostly integral, and far quicker to solve.
+    for integers in (0, binaries):
+        result = optimize.milp(
+            [*objective, 1, _OVERSHOOT],
+            integrality=np.arange(len(costs) + 2) < integers,
+            constraints=constraints,
+            options={"time_limit": seconds, "mip_rel_gap": _GAP},
+        )
+        if result.x is None:
+            return None
+        taken = [result.x[matrix.columns[node,]] for node in range(len(problem.nodes))]
+        if min(shares.max() for shares in taken) > 1 - 1e-6:
+            break
+    return Solution([int(shares.argmax()) for shares in taken], result.mip_gap or 0.0)
+
+
+class _Matrix:
+    """The variables' costs, and the rows that tie the variables together."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.costs: list[np.ndarray] = []
+        self.entries: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self.lower: list[float] = []
+        self.upper: list[float] = []
+        self._count = 0
+        self.columns = {nodes: self._variables(cost) for nodes, cost in _terms(problem)}
+        for nodes, columns in self.columns.items():
+            if len(nodes) == 1:
+                self._rows(columns[None], None, 1, 1)
+            else:
+                self._rows(columns, self.columns[nodes[0],], 0, 0)
+                self._rows(columns.T, self.columns[nodes[1],], 0, 0)
+        for cost, events in problem.shared:
+            paid = self._variables(cost[None])
+            for event in events:
+                self._rows(self.columns[event.nodes][event.mask][None], paid, -np.inf, 0)
+
+    def _variables(self, cost: np.ndarray) -> np.ndarray:
+        self.costs.append(cost.reshape(-1, cost.shape[-1]))
+        first, self._count = self._count, self._count + len(self.costs[-1])
+        return np.arange(first, self._count).reshape(cost.shape[:-1])
+
+    def _rows(self, added: np.ndarray, less: np.ndarray | None, lower: float, upper: float) -> None:
+        """For each row i: lower <= sum(added[i]) - less[i] <= upper."""
+        rows = len(self.lower) + np.arange(len(added))
+        self.entries.append((rows.repeat(added.shape[1]), added.ravel(), np.ones(added.size)))
+        if less is not None:
+            self.entries.append((rows, less, -np.ones(len(rows))))
+        self.lower += [lower] * len(rows)
+        self.upper += [upper] * len(rows)
+
+
+def _terms(problem: Problem) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
+    yield from (((node,), cost) for node, cost in enumerate(problem.nodes))
+    yield from problem.pairs.items()

@@ -1,0 +1,103 @@
+"""Planning for a cluster that is not at hand."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from autopar.errors import AutoparError
+from autopar.lowering.executable import Executable
+from autopar.plan.report import Plan
+from autopar.planner.cluster import Cluster, as_cluster
+from autopar.planner.topologies import mesh_to_compile_for
+from autopar.sharding.dispatch import no_ambient_mesh
+from autopar.sharding.mesh import MeshLike, ProcessMesh, as_mesh, describe, resolve_sizes
+from autopar.training.config import parse_config
+from autopar.training.parallelize import PlanLike, as_plan, example_of, make_frontend
+from autopar.training.pipeline_programs import Staged
+from autopar.training.preparation import Preparation, Prepared
+from autopar.training.reporting import cluster_of
+
+
+class DryRun:
+    """Made by `ap.dry_run`."""
+
+    def __init__(self, prepared: Prepared) -> None:
+        self._prepared = prepared
+        self.plan: Plan = prepared.plan
+
+    def compile(self) -> dict[str, jax.stages.Compiled]:
+        """The step as the real TPU compiler builds it. It needs the `tpu` extra, and no TPU."""
+        programs, cluster = self._prepared.programs, self._prepared.cluster
+        assert programs.objective is not None and programs.example is not None
+        mesh = mesh_to_compile_for(cluster, programs.mesh)
+        step, donated = (
+            programs.step(programs.objective, programs.example),
+            len(programs.storage.layouts),
+        )
+        if isinstance(step, Staged):
+            executables = step.executables(mesh)
+        else:
+            executables = {"step": Executable(step.program, mesh, "step", range(donated))}
+        try:
+            return {name: executable.compiled for name, executable in executables.items()}
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise AutoparError(
+                f"The compiler finds that the plan does not fit {cluster.name}. Plan again with a "
+                f"lower auto_config.memory_limit. It says: {error!s:.600}"
+            ) from error
+
+    def __repr__(self) -> str:
+        return repr(self.plan)
+
+
+def dry_run(
+    model: Any,
+    optimizer: Any,
+    loss_fn: Callable[..., Any] | None = None,
+    example_batch: Any = None,
+    *,
+    cluster: Cluster | str | None = None,
+    mesh: MeshLike | None = None,
+    config: Mapping[str, Any] | None = None,
+    plan: PlanLike | None = None,
+    variables: Any = None,
+    seed: int = 0,
+) -> DryRun:
+    """What `parallelize` would do on a cluster, such as "v5e-256". By default, on this machine.
+
+    It needs no devices and makes no weights, so give an NNX model as the function that builds it.
+    """
+    settings, example, saved = (
+        parse_config(config),
+        example_of(loss_fn, example_batch),
+        as_plan(plan),
+    )
+    if loss_fn is None or example is None:
+        raise AutoparError(
+            "A plan is that of a step, so pass loss_fn and example_batch to dry_run."
+        )
+    target = cluster_of(settings) if cluster is None else as_cluster(cluster)
+    make_mesh = partial(_numbered_mesh, target.devices)
+    given = (
+        None if mesh is None else make_mesh(mesh) if isinstance(mesh, Mapping) else as_mesh(mesh)
+    )
+    if given is not None and math.prod(given.shape) > target.devices:
+        raise AutoparError(
+            f"The mesh {describe(given)} does not fit {target.name}. Use a smaller one."
+        )
+    with no_ambient_mesh():
+        frontend = make_frontend(model, variables, loss_fn, example_batch, seed)
+        preparation = Preparation(
+            frontend, optimizer, loss_fn, example, given, make_mesh, target, target.devices
+        )
+        return DryRun(preparation.run(settings, saved))
+
+
+def _numbered_mesh(devices: int, sizes: Mapping[str, int]) -> ProcessMesh:
+    return ProcessMesh(np.arange(devices).reshape(resolve_sizes(sizes, devices)), list(sizes))

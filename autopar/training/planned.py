@@ -1,0 +1,33 @@
+"""Programs that are placed as the planner chose."""
+
+import dataclasses
+from typing import Any
+
+from autopar.plan.pins import Pins
+from autopar.plan.recipe import Choices, States
+from autopar.planner.decisions import recall
+from autopar.program.ir import Program
+from autopar.sharding.layout import Layout
+from autopar.training.layouts import ParamLayout
+from autopar.training.programs import Programs
+
+
+class PlannedPrograms(Programs):
+    def __init__(self, *args: Any, choices: Choices) -> None:
+        super().__init__(*args)
+        self.choices, self.data_axis = choices, choices.data_axis
+        self.params = [
+            ParamLayout(*(layout_of(states, len(shape)) for states in choices.params[path]), True)
+            for path, shape in self.frontend.outline.shapes.items()
+        ]
+
+    def place(self, program: Program, pins: Pins) -> Program:
+        strategies = recall(program, self.choices)
+        return super().place(program, dataclasses.replace(pins, strategies=strategies))
+
+
+def layout_of(states: States, ndim: int) -> Layout:
+    layout = Layout.replicated(ndim)
+    for axis, state in enumerate(states):
+        layout = layout.with_state(axis, state)
+    return layout

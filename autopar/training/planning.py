@@ -1,0 +1,318 @@
+"""The search around the integer program: mesh shape, recompute, accumulation and pipeline depth."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from rich.filesize import decimal
+
+from autopar.errors import AutoparError
+from autopar.planner.search import MeshSearch
+from autopar.program.recompute import has_blocks
+from autopar.sharding.mesh import ProcessMesh, describe
+from autopar.training.candidates import Candidate, Workbench, spread
+from autopar.training.config import Config, DpConfig, PpConfig
+from autopar.training.meshes import MakeMesh, divisors
+from autopar.training.separability import scales_with_rows, why_inseparable
+
+BASELINES = {"data parallel": 0, "FSDP": 3}
+# The integer program's time is this close to the lowered program's.
+_SLACK = 1.05
+_TIGHTENINGS = 4
+# A pipeline can pay only if this share of the step goes to collectives.
+_PIPELINE_THRESHOLD = 0.1
+_PIPELINE_DEPTHS = 3
+
+
+class Planning:
+    """`meshes` are those to choose from. `make_mesh` is None if the user gave the mesh.
+
+    Sketches are held to `budget`, which is `limit` less what they are known to miss.
+    """
+
+    def __init__(
+        self,
+        bench: Workbench,
+        config: Config,
+        meshes: Sequence[ProcessMesh],
+        make_mesh: MakeMesh | None,
+        limit: int,
+        budget: int,
+        time_limit: float,
+    ) -> None:
+        self.bench, self.config, self.meshes, self.make_mesh = bench, config, meshes, make_mesh
+        self._users_limit, self.limit = limit, budget
+        self.devices = math.prod(meshes[0].shape)
+        self.found: list[Candidate] = []
+        self.alternatives: dict[str, Candidate] = {}
+        self.advice: list[str] = []
+        self.solve_seconds, self.timed_out = 0.0, False
+        self._deadline = time.monotonic() + time_limit
+        self._fallbacks: list[Candidate] = []
+        self._is_squeezed = False
+
+    @property
+    def best(self) -> Candidate:
+        return min(self.found or self._fallbacks, key=self._rank)
+
+    @property
+    def least_compute_seconds(self) -> float:
+        """No plan is faster than its share of the work."""
+        return min(c.compute_seconds for c in [*self.found, *self._fallbacks])
+
+    def run(self) -> Candidate:
+        if self.config.pp_config:
+            self._weigh_pipelines(self.meshes)
+        else:
+            self._weigh_settings()
+            if self._may_gain_from_pipeline():
+                self._weigh_pipelines(list(self._pipeline_meshes()))
+        if not self.found and not self._fallbacks:
+            raise AutoparError(
+                "The model has fewer layers than the pipeline has stages. Use fewer."
+            )
+        if self.best.memory_bytes > self.limit:
+            raise self.too_large(self.best.memory)
+        return self.best
+
+    def too_large(self, memory: Mapping[str, int]) -> AutoparError:
+        best, fixed = self.best, self.config.model_fields_set
+        uses = sorted(((size, what) for what, size in memory.items() if size), reverse=True)
+        changes = [
+            f"leave {key} to the planner"
+            for key in ("recompute", "accumulate_steps")
+            if key in fixed
+        ]
+        changes += ["loosen the placements in the config"] * self.config.is_manual
+        changes += ["allow more time in auto_config.time_limit"] * self.timed_out
+        changes += ["use a smaller batch or shorter rows", "use an optimizer with less state"]
+        return AutoparError(
+            f"No plan fits in {decimal(self._users_limit)} per device. The smallest found needs an "
+            f"estimated {decimal(sum(memory.values()))}, on {describe(best.mesh)} with recompute="
+            f"{best.config.recompute!r} and accumulate_steps={best.config.accumulate_steps}: "
+            f"{', '.join(f'{what} {decimal(size)}' for size, what in uses)}. Use more devices, "
+            f"raise auto_config.memory_limit, {', or '.join(changes)}. {' '.join(self.advice)}".strip()
+        )
+
+    def _rank(self, candidate: Candidate) -> tuple[float, ...]:
+        excess = max(candidate.memory_bytes - self.limit, 0)
+        return excess, candidate.seconds, candidate.memory_bytes
+
+    @property
+    def _to_beat(self) -> float:
+        return min(
+            (c.seconds for c in self.found if c.memory_bytes <= self.limit), default=math.inf
+        )
+
+    def _has_time(self) -> bool:
+        self.timed_out |= time.monotonic() >= self._deadline
+        return not self.timed_out
+
+    @cached_property
+    def _modes(self) -> list[str]:
+        programs = self.bench.programs(self.meshes[-1], self.config)
+        assert programs.objective is not None
+        forward = programs.objective.microbatch(self.bench.example, self.bench.rows(self.config))
+        is_open = "recompute" not in self.config.model_fields_set and has_blocks(forward.program)
+        return ["none", "dots", "full"] if is_open else [self.config.recompute]
+
+    def _weigh_settings(self) -> None:
+        """Recomputing and accumulating only cost time, so they are for when memory is short."""
+        configs = [_with(self.config, recompute=mode) for mode in self._modes]
+        for config in configs:
+            if config is configs[-1] or self._least_bytes(config, 1) <= self.limit:
+                self._weigh(config)
+            elif config is configs[0]:
+                self._is_squeezed = True
+            if not self._is_squeezed:
+                return
+        if "accumulate_steps" in self.config.model_fields_set:
+            return
+        for config in configs:
+            steps = self._steps_that_might_fit(config)
+            if not steps or not self._has_time():
+                continue
+            if self._why_inseparable:
+                self._advise_accumulation(steps[0], self._why_inseparable)
+                return
+            for count in steps[:3]:
+                # Nothing that recomputes can beat a plan that is already faster than its compute.
+                floor = min(
+                    (
+                        c.compute_seconds
+                        for c in self.found
+                        if c.config.recompute == config.recompute
+                    ),
+                    default=0,
+                )
+                if (
+                    floor >= self._to_beat
+                    or not self._has_time()
+                    or not self._may_accumulate(count)
+                ):
+                    break
+                self._weigh(accumulating := _with(config, accumulate_steps=count))
+                if any(
+                    c.config is accumulating and c.memory_bytes <= self.limit for c in self.found
+                ):
+                    break
+
+    def _least_bytes(self, config: Config, microbatches: int) -> float:
+        """If all were split evenly. With microbatches, the gradients' sum is held throughout."""
+        sketch = self.bench.sketch(self.meshes[-1], config)
+        graph, sums = sketch.graph, (microbatches > 1) * sketch.gradient_bytes
+        temporaries = (graph.temporary_bytes - sums) / microbatches + sums
+        return (graph.input_bytes + temporaries) / self.devices
+
+    def _steps_that_might_fit(self, config: Config) -> list[int]:
+        rows = self.bench.example.rows
+        counts = [count for count in divisors(rows) if count > 1]
+        return [k for k in counts if self._least_bytes(config, k) <= self.limit]
+
+    @cached_property
+    def _why_inseparable(self) -> str | None:
+        folded = self.bench.folded(self.bench.programs(self.meshes[-1], self.config))
+        example = self.bench.example
+        return why_inseparable(lambda rows: folded.microbatch(example, rows), example)
+
+    def _may_accumulate(self, count: int) -> bool:
+        if "accumulate_steps" in self.config.model_fields_set:
+            return True
+        if reason := self._why_inseparable:
+            self._advise_accumulation(count, reason)
+            return False
+        objective, example = (
+            self.bench.programs(self.meshes[-1], self.config).objective,
+            self.bench.example,
+        )
+        assert objective is not None
+        whole, part = (objective.microbatch(example, example.rows // k) for k in (1, count))
+        if not (scales := scales_with_rows(whole, part, count)):
+            self._advise_accumulation(count, "the loss depends on the number of rows")
+        return scales
+
+    def _advise_accumulation(self, count: int, reason: str) -> None:
+        self.advice = [
+            f"accumulate_steps={count} would save memory, and may give a faster plan. It was not "
+            f"set because it could change the result: {reason}."
+        ]
+
+    def _weigh(self, config: Config) -> None:
+        self._weigh_baselines(config)
+        self._is_squeezed, slower, previous = False, 0, math.inf
+        squeezed = []
+        for mesh in self.meshes:
+            if slower >= 2 or not self._has_time():
+                break
+            seconds, fits = self._weigh_mesh(mesh, config)
+            squeezed += [] if fits else [seconds]
+            # More ways of splitting the model cost more traffic, so the times soon only rise.
+            slower = slower + 1 if seconds > previous * _SLACK and seconds > self._to_beat else 0
+            previous = min(previous, seconds) if mesh.ndim > 1 else previous
+        self._is_squeezed = (
+            min(squeezed, default=math.inf) < self._to_beat or self._to_beat == math.inf
+        )
+
+    def _weigh_mesh(self, mesh: ProcessMesh, config: Config) -> tuple[float, bool]:
+        """The least time with no limit on memory, and whether that plan fits."""
+        graph, began = self.bench.sketch(mesh, config).graph, time.monotonic()
+        search = MeshSearch(graph, self.bench.cluster, tuple(mesh.shape), self._deadline)
+        placement = fastest = search.fastest()
+        budget, fits = float(self.limit), fastest.memory <= self.limit
+        for _ in range(_TIGHTENINGS):
+            if placement.memory > budget and placement.seconds <= self._to_beat * _SLACK:
+                placement = search.within(budget, placement)
+            if not placement.seconds < self._to_beat * _SLACK:
+                break
+            self.found.append(candidate := self.bench.solved(mesh, config, search, placement))
+            if candidate.memory_bytes <= self.limit or placement.memory > budget:
+                break
+            budget, fits = 0.99 * placement.memory * self.limit / candidate.memory_bytes, False
+        self.solve_seconds += time.monotonic() - began
+        self._has_time()
+        return fastest.seconds, fits
+
+    def _weigh_baselines(self, config: Config) -> None:
+        mesh = self.meshes[0]
+        if config.is_manual:
+            level = config.dp_config or DpConfig(sharding_level=3, mesh_dim=mesh.dim_names[0])
+            self._fallbacks.append(
+                self.bench.propagated(mesh, config, _with(config, dp_config=level))
+            )
+        if self.bench.has_own_placements(mesh, config):
+            self._fallbacks.append(self.bench.propagated(mesh, config, config))
+            return
+        flat = ProcessMesh(mesh.process_ids, ["dp"])
+        free = _with(config, dp_config=None, mp_config=None, cp_config=None)
+        is_idle = self.bench.rows(config) < self.devices
+        for name, level in BASELINES.items():
+            manual = _with(free, dp_config=DpConfig(sharding_level=level))
+            candidate = self.bench.propagated(flat, free, manual)
+            self._note(name + ", with idle devices" * is_idle, candidate)
+            if not config.is_manual:
+                (self._fallbacks if is_idle else self.found).append(spread(candidate, mesh))
+
+    def _note(self, name: str, candidate: Candidate) -> None:
+        """Each alternative is shown at its best."""
+        self.alternatives[name] = min(
+            self.alternatives.get(name, candidate), candidate, key=self._rank
+        )
+
+    def _may_gain_from_pipeline(self) -> bool:
+        best = self.best
+        waits = best.compute_seconds < (1 - _PIPELINE_THRESHOLD) * best.seconds
+        is_open = self.make_mesh is not None and not self.config.is_manual
+        spans_hosts = self.devices > self.bench.cluster.link_devices
+        return is_open and spans_hosts and (waits or best.memory_bytes > self.limit)
+
+    def _pipeline_meshes(self) -> Iterator[ProcessMesh]:
+        assert self.make_mesh is not None
+        hosts = self.devices // self.bench.cluster.link_devices
+        for stages in reversed(divisors(hosts)[1:]):
+            if self.devices % stages == 0:
+                yield self.make_mesh({"pp": stages, "dp": self.devices // stages})
+
+    def _weigh_pipelines(self, meshes: Sequence[ProcessMesh]) -> None:
+        config, rows, weighed = self.config, self.bench.example.rows, 0
+        pipeline = config.pp_config or PpConfig(split_spec="auto")
+        for mesh in meshes:
+            if weighed >= _PIPELINE_DEPTHS or (self.found and not self._has_time()):
+                break
+            stages, count = mesh.get_dim_size(pipeline.mesh_dim), config.accumulate_steps
+            if "accumulate_steps" not in config.model_fields_set:
+                # As many microbatches as leave each device a row, while that shrinks the bubble.
+                most = min(rows * stages // self.devices, 16 * stages)
+                counts = [
+                    k
+                    for k in divisors(rows)
+                    if k <= most and (k % stages == 0 or pipeline.vpp_degree == 1)
+                ]
+                count = max(counts, default=1)
+                count = count if count == 1 or self._may_accumulate(count) else 1
+            if count == 1 and not config.pp_config:
+                continue
+            levels = [DpConfig(sharding_level=level) for level in (1, 3)]
+            is_fixed = config.dp_config or "dp" not in mesh.dim_names
+            for mode in self._modes:
+                settings: dict[str, Any] = {
+                    "pp_config": pipeline,
+                    "recompute": mode,
+                    "accumulate_steps": count,
+                }
+                options = [
+                    _with(config, dp_config=dp, **settings)
+                    for dp in ([config.dp_config] if is_fixed else levels)
+                ]
+                found = [c for option in options if (c := self.bench.pipelined(mesh, option))]
+                self.found += found
+                for candidate in found:
+                    self._note("pipeline", candidate)
+                if not found or min(c.memory_bytes for c in found) <= self.limit:
+                    break
+            weighed += bool(found)
+
+
+def _with(config: Config, **changes: Any) -> Config:
+    return config.model_copy(update=changes)

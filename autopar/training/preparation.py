@@ -1,0 +1,245 @@
+"""From a config, a saved plan or a search to the Programs that run. Nothing here needs devices."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from autopar.errors import AutoparError
+from autopar.frontends.base import Frontend
+from autopar.plan.files import from_json, to_json
+from autopar.plan.recipe import Alternative, Choices, Recipe, Search
+from autopar.plan.report import Plan
+from autopar.planner.cluster import Cluster
+from autopar.sharding.mesh import ProcessMesh, describe
+from autopar.training.batches import BatchType
+from autopar.training.candidates import Candidate, Workbench
+from autopar.training.config import AutoConfig, Config, DpConfig, parse_config
+from autopar.training.meshes import MakeMesh, manual_mesh, meshes_to_weigh
+from autopar.training.pipeline_programs import PipelinePrograms
+from autopar.training.pipeline_report import pipeline_plan
+from autopar.training.planned import PlannedPrograms
+from autopar.training.planning import Planning
+from autopar.training.programs import Programs
+from autopar.training.reporting import step_plan, written
+from autopar.training.update import Update
+
+# The rest is for what the estimate misses, and for the runtime's own buffers.
+_USABLE_MEMORY = 0.9
+_RETRIES = 2
+
+
+@dataclass
+class Prepared:
+    programs: Programs
+    cluster: Cluster
+    # The plan that the programs follow, if there was one or a search made one.
+    origin: Plan | None = None
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        programs = self.programs
+        assert programs.objective is not None and programs.example is not None
+        step, cluster = programs.step(programs.objective, programs.example), self.cluster
+        if isinstance(programs, PipelinePrograms):
+            plan = pipeline_plan(programs, step, cluster)
+        else:
+            plan = step_plan(programs, step.program, cluster)
+        choices = programs.choices if isinstance(programs, PlannedPrograms) else None
+        plan = dataclasses.replace(
+            plan, cluster=cluster.name, recipe=Recipe(written(programs.config), choices)
+        )
+        # The search's figures hold for the batch that it saw.
+        if self.origin and self.origin.search and self.origin.traffic_bytes == plan.traffic_bytes:
+            kept = {
+                name: getattr(self.origin, name) for name in ("search", "step_seconds", "cluster")
+            }
+            return dataclasses.replace(plan, **kept)
+        return plan
+
+
+class Preparation:
+    """`mesh` is the user's, if any. `make_mesh` lays out all `devices` in other shapes."""
+
+    def __init__(
+        self,
+        frontend: Frontend,
+        optimizer: Any,
+        loss_fn: Callable[..., Any] | None,
+        example: BatchType | None,
+        mesh: ProcessMesh | None,
+        make_mesh: MakeMesh,
+        cluster: Cluster,
+        devices: int,
+    ) -> None:
+        self.frontend, self.loss_fn, self.example = frontend, loss_fn, example
+        self.update = Update(optimizer, frontend.params)
+        self.mesh, self.make_mesh, self.cluster = mesh, make_mesh, cluster
+        self.devices = math.prod(mesh.shape) if mesh else devices
+
+    def run(
+        self,
+        config: Config,
+        plan: Plan | None,
+        agree: Callable[[Callable[[], str]], str] | None = None,
+    ) -> Prepared:
+        """With several processes, `agree` runs the search in one and gives all its result."""
+        if plan is not None:
+            self.mesh, saved = self._mesh_of(plan), self._recipe_of(plan)
+            changes = {key: getattr(config, key) for key in config.model_fields_set}
+            config = parse_config(saved.config).model_copy(update=changes)
+            if written(config) == written(parse_config(saved.config)):
+                return self._prepared(self.mesh, config, saved.choices, plan)
+            if saved.choices is not None:
+                # The rest of a searched plan is found anew around the changes.
+                fixed = {key: getattr(config, key) for key in ("recompute", "accumulate_steps")}
+                config = config.model_copy(
+                    update={"auto_config": config.auto_config or AutoConfig(), **fixed}
+                )
+                return self._automatic(config, agree)
+        elif not config.is_manual or config.auto_config is not None:
+            return self._automatic(config, agree)
+        return self._prepared(self.mesh or manual_mesh(config, self.make_mesh), config)
+
+    def _automatic(
+        self, config: Config, agree: Callable[[Callable[[], str]], str] | None
+    ) -> Prepared:
+        if self.devices == 1 or self.loss_fn is None or self.example is None:
+            return self._unsearched(config)
+        if agree is None:
+            return self._search(config)
+        plan = from_json(
+            agree(lambda: to_json(self._search(config).plan)), "The first process's plan"
+        )
+        assert plan.recipe is not None
+        agreed = parse_config(plan.recipe.config)
+        return self._prepared(plan.mesh, agreed, plan.recipe.choices, plan)
+
+    def _unsearched(self, config: Config) -> Prepared:
+        """With one device there is nothing to choose, and with no step nothing to choose by."""
+        if config.is_manual:
+            names = meshes_to_weigh(config, self.make_mesh, self.devices)
+            return self._prepared(self.mesh or names[0], config)
+        mesh = self.mesh or self.make_mesh({"dp": -1})
+        if self.devices > 1:
+            mesh = mesh if mesh.ndim == 1 else ProcessMesh(mesh.process_ids, ["dp"])
+            sharded = DpConfig(sharding_level=3, mesh_dim=mesh.dim_names[0])
+            config = config.model_copy(update={"dp_config": sharded})
+        return self._prepared(mesh, config)
+
+    def _search(self, config: Config) -> Prepared:
+        assert self.loss_fn is not None and self.example is not None
+        auto, cluster = config.auto_config or AutoConfig(), self.cluster
+        bench = Workbench(self.frontend, self.update, self.loss_fn, self.example, cluster)
+        meshes = (
+            [self.mesh]
+            if self.mesh
+            else bench.accepted(meshes_to_weigh(config, self.make_mesh, self.devices), config)
+        )
+        limit = (
+            round(_USABLE_MEMORY * cluster.memory)
+            if auto.memory_limit is None
+            else int(auto.memory_limit)
+        )
+        budget = limit
+        for _ in range(1 + _RETRIES):
+            planning = Planning(
+                bench,
+                config,
+                meshes,
+                None if self.mesh else self.make_mesh,
+                limit,
+                budget,
+                auto.time_limit,
+            )
+            best = planning.run()
+            mesh = best.mesh
+            if (
+                not self.mesh
+                and not config.is_manual
+                and mesh.ndim == 1
+                and best.choices
+                and best.choices.data_axis is None
+            ):
+                mesh = ProcessMesh(mesh.process_ids, ["mp"])
+            prepared = self._prepared(mesh, best.config, best.choices)
+            if not isinstance(prepared.programs, PipelinePrograms):
+                bench.sharing_traces(prepared.programs)
+            plan = prepared.plan
+            if plan.memory_bytes <= limit:
+                prepared.plan = dataclasses.replace(
+                    plan, search=_record(planning, best, plan, limit)
+                )
+                return prepared
+            if best.memory_bytes > budget:
+                break
+            # The real optimizer needs more room than the sketch's.
+            budget = min(limit - (plan.memory_bytes - best.memory_bytes), best.memory_bytes - 1)
+        raise planning.too_large(plan.memory)
+
+    def _prepared(
+        self,
+        mesh: ProcessMesh,
+        config: Config,
+        choices: Choices | None = None,
+        origin: Plan | None = None,
+    ) -> Prepared:
+        arguments = (self.frontend, self.update, self.loss_fn, self.example, mesh, config)
+        if choices is not None:
+            programs: Programs = PlannedPrograms(*arguments, choices=choices)
+        else:
+            programs = (PipelinePrograms if config.pp_config else Programs)(*arguments)
+        # The plan and the trainer both ask for the example's step, which is slow to place.
+        programs.step = functools.cache(programs.step)  # type: ignore[method-assign]
+        return Prepared(programs, self.cluster, origin)
+
+    def _mesh_of(self, plan: Plan) -> ProcessMesh:
+        made_for, mesh = plan.mesh, self.mesh
+        if mesh is None and math.prod(made_for.shape) == self.devices:
+            return self.make_mesh(dict(zip(made_for.dim_names, made_for.shape)))
+        if mesh is None or (mesh.shape, mesh.dim_names) != (made_for.shape, made_for.dim_names):
+            here = f"the mesh is {describe(mesh)}" if mesh else f"there are {self.devices} devices"
+            raise AutoparError(
+                f"This plan was made for the mesh {describe(made_for)}, but {here}. Give a mesh of "
+                "that shape, or leave out plan= to search anew."
+            )
+        return mesh
+
+    def _recipe_of(self, plan: Plan) -> Recipe:
+        if plan.recipe is None:
+            raise AutoparError("This plan is not that of a training step. Use a trainer's plan.")
+        shapes = self.frontend.outline.shapes
+        for path in dict.fromkeys([*shapes, *plan.shapes]):
+            if shapes.get(path) != plan.shapes.get(path):
+                there, here = (
+                    list(s[path]) if path in s else "missing" for s in (plan.shapes, shapes)
+                )
+                raise AutoparError(
+                    f"This plan was made for another model: parameter {path!r} is {there} in the "
+                    f"plan and {here} in the model. Leave out plan= to search anew."
+                )
+        return plan.recipe
+
+
+def _record(planning: Planning, best: Candidate, plan: Plan, limit: int) -> Search:
+    """What the sketch leaves out, such as gradient clipping, is added to each alternative."""
+    alternatives = [
+        Alternative(
+            name + other.settings,
+            other.seconds + plan.step_seconds - best.seconds
+            if not plan.pipeline
+            else other.seconds * plan.step_seconds / best.seconds,
+            other.traffic_bytes,
+            other.memory_bytes + (0 if plan.pipeline else plan.memory_bytes - best.memory_bytes),
+        )
+        for name, other in planning.alternatives.items()
+        if other is not best
+    ]
+    gap = best.gap
+    if planning.timed_out:
+        gap = max(gap, 1 - planning.least_compute_seconds / best.seconds)
+    return Search(
+        limit, alternatives, planning.solve_seconds, gap, planning.timed_out, planning.advice
+    )

@@ -93,10 +93,11 @@ def _by_row(blocks: Blocks, logits: Any, labels: Any, classes: int | None = None
     logits = _wide(logits)
     if classes % blocks.ways("class"):
         logits = jnp.where(ids < classes, logits, -jnp.inf)
-    peak = lax.pmax(lax.stop_gradient(logits).max(-1), names)
+    peak = lax.stop_gradient(logits).max(-1)
+    peak = lax.pmax(peak, names) if names else peak
     total = jnp.exp(logits - peak[..., None]).sum(-1)
     picked = jnp.where(ids == labels[..., None], logits, 0).sum(-1)
-    total, picked = lax.psum((total, picked), names)
+    total, picked = lax.psum((total, picked), names) if names else (total, picked)
     loss = jnp.log(total) + (peak - picked)
     return [jnp.where(_in_range(labels, classes), loss, jnp.nan), peak, total]
 

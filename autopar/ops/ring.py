@@ -68,7 +68,7 @@ class Ring:
         return [self._collect(dq.astype(self.dtype), q.shape[1], grouped=True), dk, dv]
 
     def _circle(self, visit: Callable[..., Any], queries: Any, kv: Any, *sums: Any) -> Any:
-        """Visit each pair of chunks. One of the sums stays with the queries; one follows the keys."""
+        """Visit each pair of chunks. One sum stays with the queries, and one follows the keys."""
         me, last = self.blocks.index(SEQ), self.ways - 1
 
         def pair(kv: Any, owner: Any, sums: Any, mine: Any, theirs: Any) -> Any:

@@ -157,18 +157,22 @@ def _exchanges(op: Signature, blocks: Blocks) -> list[Exchange]:
         return size * jnp.dtype(dtype or aval.dtype).itemsize
 
     kv = op.inputs[1:3]
-    grads = sum(held(aval, True, wide_type(aval.dtype)) for aval in kv) if is_grad else 0
+    sums = [held(aval, True, wide_type(aval.dtype)) for aval in kv]
     sent = []
     if ring.ways > 1:
-        circling = (ring.ways - 1) * sum(held(aval, True) for aval in kv) + ring.ways * grads
-        sent.append(Exchange("permute", SEQ, circling))
+        for index, aval in enumerate(kv, start=1):
+            # XLA unrolls a loop of one trip, and then the two passes share what it sends.
+            part = (index, ("turn", ring.causal)) if ring.ways == 2 else None
+            sent.append(Exchange("permute", SEQ, (ring.ways - 1) * held(aval, True), part))
+            if is_grad:
+                sent.append(Exchange("permute", SEQ, ring.ways * sums[index - 1]))
     if ring.ways > 1 and ring.causal:
         for index, aval in enumerate(op.inputs):
             sent.append(Exchange("permute", SEQ, held(aval, index in (1, 2)), (index, "chunks")))
         back = sum(held(aval, is_grad and index > 0) for index, aval in enumerate(op.outputs))
         sent.append(Exchange("permute", SEQ, back))
-    if grads and (ways := blocks.ways(GROUP)) > 1:
-        sent.append(Exchange("all_reduce", GROUP, 2 * grads * (ways - 1) // ways))
+    if is_grad and (ways := blocks.ways(GROUP)) > 1:
+        sent.append(Exchange("all_reduce", GROUP, 2 * sum(sums) * (ways - 1) // ways))
     return sent
 
 

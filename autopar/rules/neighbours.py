@@ -11,7 +11,7 @@ from autopar.rules.factors import Blocks
 
 
 def send(blocks: Blocks, factor: str, tree: Any, pairs: Iterable[tuple[int, int]]) -> Any:
-    """Move arrays along (from, to) pairs of block numbers. A device that is sent none gets zeros."""
+    """Move arrays along (from, to) pairs of block numbers. A device sent none gets zeros."""
     # `ppermute` counts in mesh order, whatever the order in which the axes cut the factor.
     axes = blocks.splits[factor]
     strides = {a: math.prod(blocks.sizes[later] for later in axes if later > a) for a in axes}

@@ -28,7 +28,8 @@ class ExpertParallel(Style):
             if shape[: dim + 1] == lead and len(shape) > dim + 1 and not _is_router(shape, lead):
                 pins.pin_param(path, axis, Shard(dim))
         for holder in (module.path, module.path.rpartition(".")[0]):
-            if any(_is_router(shape, lead) for shape in shapes_under(pins, holder).values()):
+            routes = any(_is_router(shape, lead) for shape in shapes_under(pins, holder).values())
+            if routes and holder in pins.outline.modules:
                 for side in ("input", "output"):
                     pin_side(pins, pins.outline.modules[holder], side, Shard(0), axis)
                 return

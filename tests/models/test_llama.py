@@ -101,6 +101,7 @@ def test_llama_2_7b_has_its_published_size():
         ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
         ({"num_attention_heads": 16}, "Make it even"),
         ({"num_hidden_layers": 0}, "num_hidden_layers is 0"),
+        ({"num_local_experts": 1}, "Each token visits 2 experts"),
         ({"dropout": 1.0}, "dropout is 1.0"),
     ],
 )

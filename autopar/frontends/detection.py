@@ -10,11 +10,16 @@ from autopar.errors import AutoparError
 from autopar.frontends.base import Frontend
 from autopar.frontends.linen import LinenFrontend
 from autopar.frontends.nnx import NnxFrontend
+from autopar.frontends.stored import StoredFrontend, StoredModel
 
 
 def frontend_for(
     model: Any, variables: Any, example: Callable[[Any], Any] | None, seed: int
 ) -> Frontend:
+    if isinstance(model, StoredModel):
+        if variables is not None:
+            raise AutoparError("A pretrained model brings its own weights. Drop variables.")
+        return StoredFrontend(frontend_for(model.module, model.variables, example, seed))
     if isinstance(model, linen.Module):
         return LinenFrontend(model, variables, example, seed)
     if not isinstance(model, nnx.Module) and not _takes_no_arguments(model):

@@ -50,6 +50,11 @@ def trace_program(
     return Traced(prune(program).replace(mesh=converter.mesh), result)
 
 
+def program_of(jaxpr: Any) -> Program:
+    """The Program of a jaxpr that is already traced."""
+    return _Converter(None, differentiable=False).program(jaxpr, Stamp())
+
+
 class _Converter:
     def __init__(self, mesh: ProcessMesh | None, differentiable: bool) -> None:
         self.mesh = mesh

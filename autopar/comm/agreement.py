@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from autopar.comm.current import process_world
-from autopar.comm.meeting import Meeting, MissingPeerError, Request
+from autopar.comm.meeting import MissingPeerError, Request
 from autopar.errors import AutoparError
 
 _MAIN = "trainer"
@@ -34,25 +34,14 @@ def on_each(call: str, work: Callable[[], Any], *, channel: str = _MAIN) -> list
         kind = "" if isinstance(error, AutoparError) else f"{type(error).__name__}: "
         _exchange(call, channel, {"error": f"{kind}{error}"})
         raise
-    notes = _exchange(call, channel, None if result is None else {"result": result})
+    notes = _exchange(call, channel, {} if result is None else {"result": result})
     for rank, note in sorted(notes.items()):
         if "error" in note:
             raise MissingPeerError(f"On rank {rank}: {note['error']}", [rank])
     return [notes.get(rank, {}).get("result") for rank in range(jax.process_count())]
 
 
-def _exchange(call: str, channel: str, note: Any) -> dict[int, Any]:
+def _exchange(call: str, channel: str, note: dict[str, Any]) -> dict[int, Any]:
     world = process_world()
-    group, store = world.group, world.store
-
-    def swap(meeting: Meeting) -> dict[int, Any]:
-        if note is not None:
-            store.offer(f"{meeting.key}/notes/{world.rank}", note)
-        if store.add(f"{meeting.key}/noted", 1) == group.size():
-            store.offer(f"{meeting.key}/complete", True)
-        if not store.wait(f"{meeting.key}/complete", group.timeout):
-            raise MissingPeerError(f"{call} failed: a peer stopped in the middle of it.")
-        return store.by_rank(f"{meeting.key}/notes")
-
-    request = Request(channel, group.ranks, call, call, group.timeout)
-    return world.submit(request, swap, sync=channel == _MAIN).result()
+    request = Request(channel, world.group.ranks, call, call, world.group.timeout, note)
+    return world.submit(request, lambda meeting: meeting.notes, sync=channel == _MAIN).result()

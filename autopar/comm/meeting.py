@@ -47,6 +47,7 @@ class Request:
     shown: str
     terms: str  # must be equal on all members
     timeout: float
+    note: dict[str, Any] | None = None  # for all members to read, if the call is one with notes
 
 
 @dataclass(eq=False)
@@ -59,6 +60,7 @@ class Meeting:
     number: int
     holds_up_rank: Callable[[], bool]  # whether the rank can start nothing until this call ends
     ticket: int | None = None
+    notes: dict[int, Any] = field(default_factory=dict)  # by rank, those that are not empty
     decided: threading.Event = field(default_factory=threading.Event)
     over: threading.Event = field(default_factory=threading.Event)
 
@@ -71,7 +73,7 @@ class Meeting:
         """True if the call goes ahead; False if this rank's part in it was written off."""
         try:
             verdict = self._reach_verdict()
-            self.ticket = verdict.get("ticket")
+            self.ticket, self.notes = verdict.get("ticket"), dict(verdict.get("notes", ()))
         finally:
             self.decided.set()
         if self.rank in verdict.get("excused", ()):
@@ -96,8 +98,12 @@ class Meeting:
         return count == len(self.request.members)
 
     def _reach_verdict(self) -> dict[str, Any]:
+        if self.request.note:
+            self.store.offer(f"{self.key}/notes/{self.rank}", self.request.note)
         if self._all_present(after_adding=1):
-            verdict = {"ticket": self.store.add("tickets", 1)}
+            verdict: dict[str, Any] = {"ticket": self.store.add("tickets", 1)}
+            if self.request.note is not None:
+                verdict["notes"] = list(self.store.by_rank(f"{self.key}/notes").items())
             if self.store.offer(f"{self.key}/verdict", verdict):
                 page, line = divmod(self.number, _CALLS_PER_PAGE)
                 if page and not line:  # all members are here, so none needs the earlier calls

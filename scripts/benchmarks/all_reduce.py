@@ -1,30 +1,34 @@
-"""Times comm.all_reduce beside torch.distributed with Gloo, on loopback. Needs torch.
-
-    python scripts/benchmarks/all_reduce.py [--nproc 2] [--calls 200]
+"""comm.all_reduce beside torch.distributed with Gloo, on loopback. Needs torch.
 
 Both run in the same processes and take turns, so that they meet the same load.
 """
 
 import argparse
+import contextlib
+import importlib.util
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
-SIZES = {"4 B": 1, "16 MB": 4 * 2**20}  # float32 elements
+import jax.numpy as jnp
+import numpy as np
+
+from autopar import comm
+from benchmarks.measuring import against, describe_machine, print_table
+
+# label -> float32 elements, and the most that we aim to take of torch's time
+SIZES = {"4 B": (1, None), "16 MB": (4 * 2**20, 1.2)}
 WARM_UP_CALLS = 5
 
 
 def compare(elements: int, calls: int) -> tuple[float, float]:
     """The median seconds of a call on the slowest rank, for autopar and for torch."""
-    import jax.numpy as jnp
-    import numpy as np
     import torch
     import torch.distributed as dist
-
-    from autopar import comm
 
     rank, size = comm.get_rank(), comm.get_world_size()
     array, tensor = jnp.full(elements, rank + 1, jnp.float32), torch.empty(elements)
@@ -46,38 +50,49 @@ def compare(elements: int, calls: int) -> tuple[float, float]:
     return statistics.median(ours), statistics.median(theirs)
 
 
-def run_rank(rendezvous: str, calls: int) -> None:
+def run_rank(folder: str, calls: int) -> None:
+    import torch
     import torch.distributed as dist
 
-    from autopar import comm
-
     rank, size = comm.get_rank(), comm.get_world_size()
-    dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=size)
-    for label, elements in SIZES.items():
+    torch.set_num_threads(1)  # as torchrun does
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=size)
+    rows = []
+    for label, (elements, target) in SIZES.items():
         ours, theirs = compare(elements, calls)
-        if rank == 0:
-            print(
-                f"{size} ranks, {label:>5}: autopar {ours * 1e3:7.2f} ms, "
-                f"torch {theirs * 1e3:7.2f} ms, ratio {ours / theirs:.2f}"
-            )
+        times = (f"{seconds * 1e3:.2f}" for seconds in (ours, theirs))
+        rows.append([label, *times, against(ours / theirs, target)])
     dist.destroy_process_group()
+    if rank == 0:
+        # To a file, since the launcher would put the rank before each line.
+        with open(f"{folder}/table", "w") as table, contextlib.redirect_stdout(table):
+            print(f"{describe_machine()} torch {torch.__version__}.")
+            header = ["size", "autopar ms", "torch ms", "ratio"]
+            print_table(f"all_reduce between {size} processes", header, rows)
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nproc", type=int, default=2)
     parser.add_argument("--calls", type=int, default=200)
-    parser.add_argument("--rendezvous", help=argparse.SUPPRESS)
+    parser.add_argument("--folder", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.rendezvous:
-        run_rank(args.rendezvous, args.calls)
+    if args.folder:
+        run_rank(args.folder, args.calls)
         return 0
+    if importlib.util.find_spec("torch") is None:
+        print("all_reduce was NOT RUN: it needs torch. A CPU build will do.", file=sys.stderr)
+        return 1
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     env = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "GLOO_SOCKET_IFNAME": loopback}
     with tempfile.TemporaryDirectory() as folder:
         launcher = [sys.executable, "-m", "autopar", "launch", f"--nproc={args.nproc}"]
-        rank = [__file__, f"--calls={args.calls}", f"--rendezvous={folder}/store"]
-        return subprocess.call([*launcher, "--devices-per-proc=1", *rank], env=os.environ | env)
+        rank = ["-m", "benchmarks.all_reduce", f"--calls={args.calls}", f"--folder={folder}"]
+        command = [*launcher, "--devices-per-proc=1", *rank]
+        status = subprocess.call(command, env=os.environ | env, stdout=sys.stderr)
+        if status == 0:
+            print(Path(folder, "table").read_text(), end="")
+    return status
 
 
 if __name__ == "__main__":

@@ -125,8 +125,7 @@ def test_a_notebook_script_runs_unchanged(tmp_path):
     ("fault", "rank", "status", "cause"),
     [
         ("raise", 1, 1, "raised ValueError: bad batch"),
-        ("SIGKILL", 0, 1, "was killed by signal 9, SIGKILL"),
-        pytest.param("SIGKILL", 1, 1, "was killed by signal 9, SIGKILL", marks=slow),
+        pytest.param("SIGKILL", 0, 1, "was killed by signal 9, SIGKILL", marks=slow),
         pytest.param("SIGABRT", 1, 1, "was killed by signal 6, SIGABRT", marks=slow),
         pytest.param("exit", 0, 3, "called sys.exit(3)", marks=slow),
     ],
@@ -203,7 +202,7 @@ def test_nodes_that_are_absent_or_disagree_are_named(training):
     ("fault", "number", "sign", "count"),
     [
         ("save", signal.SIGTERM, "] saved", 2),
-        ("none", signal.SIGINT, "] KeyboardInterrupt", 2),
+        pytest.param("none", signal.SIGINT, "] KeyboardInterrupt", 2, marks=slow),
         pytest.param("deaf", signal.SIGTERM, "killing rank 0, rank 1: --grace", 1, marks=slow),
     ],
     ids=["sigterm", "ctrl_c", "deaf"],

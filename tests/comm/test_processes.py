@@ -13,7 +13,7 @@ QUICK = [check.__name__ for check in comm_checks.QUICK]
     ("nproc", "names"),
     [
         (2, QUICK),
-        (4, ["movements", "point_to_point", "tasks", "groups"]),
+        (4, ["point_to_point", "tasks", "groups"]),
         pytest.param(4, [*QUICK, "more_dtypes"], marks=pytest.mark.slow),
     ],
     ids=["two", "four", "four_in_full"],

@@ -15,6 +15,7 @@ from autopar.models.gpt2.plan import gpt2_plan
 from autopar.models.llama.config import LlamaConfig
 from autopar.models.llama.model import Llama
 from autopar.models.llama.plan import llama_plan
+from autopar.models.pretrained import Pretrained
 from autopar.models.resnet.model import ResNet, ResNetConfig
 from autopar.models.resnet.plan import resnet_plan
 
@@ -51,7 +52,7 @@ def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Paramete
 def without_weights(build: Callable[..., Any], seed: int) -> Any:
     """What `build` makes, in the form that lets `parallelize` create the weights sharded.
 
-    That is a Linen module as it is, and a factory for an NNX module. Nothing is allocated.
+    That is a factory for an NNX module, and any other model as it is. Nothing is allocated.
     """
     takes_rngs = "rngs" in parameters_of(build)
 
@@ -62,6 +63,8 @@ def without_weights(build: Callable[..., Any], seed: int) -> Any:
     jax.eval_shape(lambda: built.append(factory()))
     if isinstance(built[0], nnx.Module):
         return factory
+    if isinstance(built[0], Pretrained):
+        return built[0]
     if isinstance(built[0], linen.Module):
         return factory()  # Anew, in case the first one kept a traced value.
     raise AutoparError(

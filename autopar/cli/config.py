@@ -19,7 +19,14 @@ class _Section(pydantic.BaseModel, extra="forbid", frozen=True, coerce_numbers_t
 class ModelSection(_Section, extra="allow", frozen=True):
     """Any other key is an option of the model."""
 
-    name: str
+    name: str | None = None
+    pretrained: str | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.name is None) == (self.pretrained is None):
+            raise ValueError("give either name, for new weights, or pretrained")
+        return self
 
 
 class OptimizerSection(_Section, extra="allow", frozen=True):
@@ -37,6 +44,7 @@ class DataSection(_Section, frozen=True):
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.05
     path: str | None = None
     field: str = "text"
+    tokenizer: str | None = None
     seq_len: PositiveInt = 64
     keep_blank_lines: bool = False
     function: str | None = None
@@ -46,6 +54,10 @@ class DataSection(_Section, frozen=True):
     def _one_source(self) -> Self:
         if self.function is not None and self.path is not None:
             raise ValueError("give path or function, not both; a function's arguments are options")
+        if self.function is not None and self.tokenizer is not None:
+            raise ValueError(
+                "a tokenizer is for text, and a function's examples are used as they are"
+            )
         if self.function is None and self.options:
             raise ValueError("options are the arguments of a function, and none is given")
         return self
@@ -76,7 +88,12 @@ class RunConfig(_Section, frozen=True):
     eval_every: NonNegativeInt = 0
     eval_batches: PositiveInt | None = None
     log_every: PositiveInt = 10
+    output_dir: str | None = None
     log_file: str | None = None
+    tensorboard: str | None = None
+    plot_file: str | None = None
+    export: str | None = None
+    peak_flops: PositiveFloat | None = None
 
 
 def load_config(name: str, overrides: Sequence[str] = ()) -> RunConfig:
@@ -96,10 +113,26 @@ def load_config(name: str, overrides: Sequence[str] = ()) -> RunConfig:
         origins = {old: at for old, at in origins.items() if not old.startswith(f"{key}.")}
         origins[key] = override
     try:
-        return RunConfig.model_validate(content)
+        return _completed(RunConfig.model_validate(content))
     except pydantic.ValidationError as error:
         problems = (_describe(problem, origins, path) for problem in error.errors()[:10])
         raise AutoparError("\n".join(problems)) from None
+
+
+def _completed(config: RunConfig) -> RunConfig:
+    """With what one key implies for another."""
+
+    def placed(name: str | None) -> str | None:
+        folder = Path(config.output_dir or "").expanduser()
+        return None if name is None else str(folder / Path(name).expanduser())
+
+    outputs = ("log_file", "tensorboard", "plot_file", "export")
+    changes: dict[str, Any] = {key: placed(getattr(config, key)) for key in outputs}
+    directory = placed(config.checkpoint.directory)
+    changes["checkpoint"] = config.checkpoint.model_copy(update={"directory": directory})
+    if config.data.function is None and config.data.tokenizer is None:
+        changes["data"] = config.data.model_copy(update={"tokenizer": config.model.pretrained})
+    return config.model_copy(update=changes)
 
 
 def _find(name: str) -> Path:

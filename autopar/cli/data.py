@@ -15,8 +15,9 @@ import numpy as np
 import autopar as ap
 from autopar.cli.config import DataSection
 from autopar.cli.named_functions import import_function, with_options
-from autopar.cli.text_files import read_text
-from autopar.cli.token_rows import ByteTokenizer, token_rows
+from autopar.cli.text_files import has_records, read_text
+from autopar.cli.token_rows import token_rows
+from autopar.cli.tokenizing import load_tokenizer
 from autopar.errors import AutoparError
 
 
@@ -74,8 +75,10 @@ def open_data(section: DataSection) -> Iterator[Data]:
     if section.function is not None:
         yield _split(_users_examples(section.function, section.options), section, None)
         return
-    tokenizer = ByteTokenizer()
-    with token_rows(_text(section), tokenizer, section.seq_len) as rows:
+    tokenizer = load_tokenizer(section.tokenizer)
+    are_documents = section.path is None or has_records(Path(section.path))
+    tokens = (tokenizer.documents if are_documents else tokenizer.lines)(_text(section))
+    with token_rows(tokens, tokenizer.vocab_size, section.seq_len) as rows:
         yield _split(rows, section, tokenizer.vocab_size)
 
 

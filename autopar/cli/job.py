@@ -1,31 +1,28 @@
 """Turns a config into the arguments of `parallelize`, without creating any weights."""
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import optax
-import pydantic
 
 import autopar as ap
-from autopar.cli.config import ModelSection, OptimizerSection, RunConfig
+from autopar.cli.config import OptimizerSection, RunConfig
 from autopar.cli.data import Data, read
+from autopar.cli.model_section import build_model, expert_plan
 from autopar.cli.named_functions import import_function, with_options
 from autopar.errors import AutoparError, suggest
-from autopar.models.catalog import FAMILIES, without_weights
-
-_EXPERT_PLANS = {"expert": False, "expert_sequence": True}  # name -> sequence parallel?
 
 
 def parallelize_arguments(config: RunConfig, data: Data) -> dict[str, Any]:
+    model = build_model(config.model, config.seed)
     return {
-        "config": _parallel_section(config),
+        "config": _parallel_section(config, model),
         "optimizer": build_optimizer(config.optimizer, config.steps),
         "loss_fn": _loss(config, data),
         "example_batch": read(next(data.training_rows(config.seed))),
-        "model": without_weights(_model_builder(config.model), config.seed),
+        "model": model,
         "mesh": config.mesh,
         "seed": config.seed,
     }
@@ -61,52 +58,16 @@ def _schedule(section: OptimizerSection, steps: int) -> optax.Schedule:
     return optax.join_schedules([rise, fall], [warmup])
 
 
-def _model_builder(section: ModelSection) -> Callable[..., Any]:
-    if ":" not in section.name:
-        model_config = _model_config(section)
-        return functools.partial(FAMILIES[section.name].model, model_config)
-    function = import_function(section.name, "model.name")
-    return with_options(function, section.model_extra or {}, "model", supplied=["rngs"])
-
-
-def _model_config(section: ModelSection) -> Any:
-    if section.name not in FAMILIES:
-        raise AutoparError(
-            f"model.name is {section.name!r}: neither a model of autopar's nor "
-            f"package.module:function. {suggest(section.name, FAMILIES)}"
-        )
-    config_type, options = FAMILIES[section.name].config, section.model_extra or {}
-    with_options(config_type, options, "model")
-    try:
-        return pydantic.TypeAdapter(config_type).validate_python(options)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        raise AutoparError(f"model.{key} is {first['input']!r}. {first['msg']}.") from None
-
-
-def _parallel_section(config: RunConfig) -> dict[str, Any] | None:
+def _parallel_section(config: RunConfig, model: Any) -> dict[str, Any] | None:
     """The `parallel` section, with a named expert plan written out. A null key is left out."""
     if config.parallel is None:
         return None
     parallel = {key: value for key, value in config.parallel.items() if value is not None}
     mp_config = parallel.get("mp_config")
     if isinstance(mp_config, dict) and isinstance(name := mp_config.get("parallelize_plan"), str):
-        parallel["mp_config"] = {**mp_config, "parallelize_plan": _expert_plan(config.model, name)}
+        plan = expert_plan(config.model, model, name)
+        parallel["mp_config"] = {**mp_config, "parallelize_plan": plan}
     return parallel
-
-
-def _expert_plan(section: ModelSection, name: str) -> dict[str, Any]:
-    key = "parallel.mp_config.parallelize_plan"
-    if name not in _EXPERT_PLANS:
-        raise AutoparError(f"{key} is {name!r}. {suggest(name, _EXPERT_PLANS)}")
-    if ":" in section.name:
-        raise AutoparError(
-            f"{key} is {name!r}, but only autopar's own models have such a plan. "
-            f"For {section.name}, map module paths to styles."
-        )
-    model_config = _model_config(section)
-    return FAMILIES[section.name].plan(model_config, sequence_parallel=_EXPERT_PLANS[name])
 
 
 def _loss(config: RunConfig, data: Data) -> Callable[..., Any]:

@@ -1,48 +1,58 @@
-"""Shows a run: a progress bar on a terminal, plain lines elsewhere, and a JSON Lines log."""
+"""Shows a run: a progress bar on a terminal, and plain lines elsewhere."""
 
 import contextlib
-import json
-import math
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import TextIO
 
 import rich.console
 import rich.progress
 
-from autopar.errors import AutoparError
+from autopar.cli.config import RunConfig
+from autopar.cli.loss_plot import check_plot_file, plot_as_text, save_plot
+from autopar.cli.run_log import RunLog, open_run_log
 
 
 class Progress:
-    def __init__(self, bar: rich.progress.Progress, steps: int, log: TextIO | None) -> None:
-        self._bar, self._steps, self._log = bar, steps, log
-        self._task = bar.add_task("compiling", total=steps)
+    def __init__(self, bar: rich.progress.Progress, config: RunConfig, log: RunLog | None) -> None:
+        self._bar, self._config, self._log = bar, config, log
+        self._task = bar.add_task("compiling", total=config.steps)
 
     def say(self, text: object) -> None:
         self._bar.console.out(text, highlight=False)
 
+    def resume(self, step: int) -> None:
+        if self._log is not None:
+            self._log.recall(step)
+
     def record(self, step: int, figures: Mapping[str, float], *, show: bool) -> None:
         """Log figures. Without `show`, they only move the bar."""
         if self._log is not None:
-            # JSON has no NaN.
-            values = {name: x if math.isfinite(x) else None for name, x in figures.items()}
-            self._log.write(json.dumps({"step": step, **values}) + "\n")
+            self._log.write(step, figures)
         text = "  ".join(_figure(name, value) for name, value in figures.items())
         on_bar = "loss" in figures and not self._bar.disable
         if on_bar:
             self._bar.update(self._task, completed=step, description=text)
         elif show:
-            self.say(f"step {step}/{self._steps}  {text}")
+            self.say(f"step {step}/{self._config.steps}  {text}")
+
+    def plot(self) -> None:
+        if self._log is None or not any(self._log.curves.values()):
+            return
+        console, curves = self._bar.console, self._log.curves
+        if not console.options.ascii_only:
+            self.say(plot_as_text(curves, console.width))
+        if (name := self._config.plot_file) is not None:
+            save_plot(curves, name)
+            self.say(f"The loss is plotted in {name}.")
 
 
 def _figure(name: str, value: float) -> str:
     if name.endswith("_per_second"):
         return f"{value:,.0f} {name.removesuffix('_per_second')}/s"
-    return f"{name} {value:.4f}"
+    return f"MFU {value:.1%}" if name == "mfu" else f"{name} {value:.4f}"
 
 
 @contextlib.contextmanager
-def open_progress(steps: int, log_file: str | None, *, silent: bool) -> Iterator[Progress]:
+def open_progress(config: RunConfig, *, silent: bool) -> Iterator[Progress]:
     """With `silent`, as in every process but the first, nothing is printed or written."""
     console = rich.console.Console(quiet=silent)
     bar = rich.progress.Progress(
@@ -55,16 +65,9 @@ def open_progress(steps: int, log_file: str | None, *, silent: bool) -> Iterator
         refresh_per_second=4,
     )
     with contextlib.ExitStack() as stack:
-        log = None if silent or log_file is None else stack.enter_context(_open_log(log_file))
+        log = None if silent else stack.enter_context(open_run_log(config))
+        if not silent and config.plot_file is not None:
+            check_plot_file(config.plot_file)
         if not bar.disable:
             stack.enter_context(bar)
-        yield Progress(bar, steps, log)
-
-
-def _open_log(name: str) -> TextIO:
-    path = Path(name).expanduser()
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path.open("a", buffering=1, encoding="utf-8")
-    except OSError as error:
-        raise AutoparError(f"Cannot write {path}: {error.strerror}. Check log_file.") from None
+        yield Progress(bar, config, log)

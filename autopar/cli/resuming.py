@@ -1,10 +1,12 @@
 """The checkpoints of a run: the trainer's state, and the position in the data."""
 
+import math
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import autopar as ap
-from autopar.cli.config import CheckpointSection
+from autopar.cli.config import RunConfig
 from autopar.comm.agreement import on_first
 from autopar.errors import AutoparError
 
@@ -12,31 +14,66 @@ from autopar.errors import AutoparError
 class RunState:
     """How far a run has come. Without a directory, nothing is saved or restored."""
 
-    def __init__(self, trainer: ap.Trainer, section: CheckpointSection) -> None:
-        self._trainer, self._section = trainer, section
-        self.step = self.examples_read = 0
-        if (directory := section.directory) is not None:
+    def __init__(self, trainer: ap.Trainer, config: RunConfig) -> None:
+        self._trainer, self._config, self._section = trainer, config, config.checkpoint
+        self._last_batch: Any = None
+        self.step, self._extra = 0, {}
+        if (directory := self._section.directory) is not None:
             restored = trainer.restore(directory, missing_ok=True)
-            on_first("autopar train", lambda: _check_writable(Path(directory).expanduser()))
+            on_first("autopar train", lambda: _check_writable(Path(directory)))
             if restored is not None:
                 self.step = restored.step
                 # A script may have saved it, with no position.
-                if isinstance(restored.extra, dict):
-                    self.examples_read = restored.extra.get("examples_read", 0)
+                self._extra = restored.extra if isinstance(restored.extra, dict) else {}
+        self.examples_read = self._extra.get("examples_read", 0)
         self._saved_step = self.step
 
-    def advance(self, examples: int) -> None:
+    @property
+    def resuming(self) -> str:
+        """What to tell a user who may have meant to start a new run."""
+        lines = [f"Resuming from step {self.step} in {self._section.directory}."]
+        lines += [
+            f"That run had {key}={was}, and this one has {now}."
+            for key, now in self._inputs.items()
+            if (was := self._extra.get("inputs", {}).get(key, now)) != now
+        ]
+        if self.step >= self._config.steps:
+            lines.append("No steps are left. Raise `steps` to go on.")
+        if len(lines) > 1:
+            lines.append("To start anew, set another output_dir or checkpoint.directory.")
+        return " ".join(lines)
+
+    def advance(self, batch: Any) -> None:
         self.step += 1
-        self.examples_read += examples
-        if self.step % self._section.every == 0:
-            self.save()
+        self.examples_read += self._config.data.batch_size
+        self._last_batch = batch
 
     def save(self) -> None:
         section = self._section
         if section.directory is not None and self.step != self._saved_step:
-            extra = {"examples_read": self.examples_read}
+            # A step's loss is that of the weights before it, and a save deletes older ones.
+            loss = float(self._trainer.evaluate([self._last_batch]).loss)
+            check_finite(loss, f"The loss after step {self.step}")
+            extra = {"examples_read": self.examples_read, "inputs": self._inputs}
             self._trainer.save(section.directory, keep=section.keep, extra=extra)
             self._saved_step = self.step
+
+    @property
+    def _inputs(self) -> dict[str, str | None]:
+        model, data = self._config.model, self._config.data
+        return {
+            "model.pretrained": model.pretrained,
+            "data.path": data.path,
+            "data.function": data.function,
+        }
+
+
+def check_finite(loss: float, subject: str) -> None:
+    if not math.isfinite(loss):
+        raise AutoparError(
+            f"{subject} is {loss}, so the run stopped. Try a lower optimizer.learning_rate, "
+            "or set optimizer.clip_norm; if it is early, check the data and the loss function."
+        )
 
 
 def _check_writable(directory: Path) -> None:

@@ -15,12 +15,13 @@ _PIECE_CHARS = 1 << 20  # A corpus may be one endless line.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
+def has_records(path: Path) -> bool:
+    return path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+
+
 def read_text(path: Path, *, field: str = "text", keep_blank_lines: bool = False) -> Iterator[str]:
     """A file's text in pieces of bounded size. Each line or record ends in a newline."""
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        pieces = _records(path, field)
-    else:
-        pieces = _plain_lines(path, keep_blank_lines)
+    pieces = _records(path, field) if has_records(path) else _plain_lines(path, keep_blank_lines)
     return (unicodedata.normalize("NFC", piece) for piece in pieces)
 
 

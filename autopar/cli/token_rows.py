@@ -1,29 +1,13 @@
-"""Text as fixed-length rows of tokens, read by index from a file."""
+"""Tokens as fixed-length rows, read by index from a file."""
 
 import contextlib
 import dataclasses
 import math
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
-
-
-class Tokenizer(Protocol):
-    vocab_size: int
-
-    def encode(self, text: str) -> Sequence[int] | np.ndarray: ...
-
-
-class ByteTokenizer:
-    """A token is a byte of UTF-8."""
-
-    vocab_size = 256
-
-    def encode(self, text: str) -> np.ndarray:
-        return np.frombuffer(text.encode(), np.uint8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,12 +37,12 @@ class TokenRows:
 
 
 @contextlib.contextmanager
-def token_rows(text: Iterable[str], tokenizer: Tokenizer, seq_len: int) -> Iterator[TokenRows]:
-    """Tokenize into a temporary file, so that memory does not grow with the text."""
-    dtype = np.min_scalar_type(tokenizer.vocab_size - 1)
+def token_rows(pieces: Iterable[np.ndarray], vocab_size: int, seq_len: int) -> Iterator[TokenRows]:
+    """The tokens go to a temporary file, so that memory does not grow with the text."""
+    dtype = np.min_scalar_type(vocab_size - 1)
     with tempfile.TemporaryDirectory(prefix="autopar-") as folder:
         path = Path(folder, "tokens")
         with path.open("wb") as file:
-            for piece in text:
-                file.write(np.asarray(tokenizer.encode(piece), dtype).tobytes())
+            for piece in pieces:
+                file.write(piece.astype(dtype).tobytes())
         yield TokenRows(path, dtype, path.stat().st_size // dtype.itemsize, seq_len)

@@ -2,11 +2,11 @@
 
 import contextlib
 import itertools
-import math
 import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,10 +17,13 @@ from autopar.cli.config import RunConfig
 from autopar.cli.data import Data, on_devices, open_data
 from autopar.cli.devices import describe_devices, start_devices
 from autopar.cli.job import parallelize_arguments
+from autopar.cli.model_section import exported_like
 from autopar.cli.progress import Progress, open_progress
-from autopar.cli.resuming import RunState
+from autopar.cli.resuming import RunState, check_finite
+from autopar.cli.speed import Speedometer
 from autopar.cli.termination import Terminated, deferred_sigterm
-from autopar.errors import AutoparError
+from autopar.cli.tokenizing import BYTES
+from autopar.models.exporting import check_export, save_pretrained
 
 
 def train(config: RunConfig) -> int:
@@ -29,15 +32,21 @@ def train(config: RunConfig) -> int:
     silent = jax.process_index() != 0
     with contextlib.ExitStack() as stack:
         data = stack.enter_context(open_data(config.data))
-        progress = stack.enter_context(open_progress(config.steps, config.log_file, silent=silent))
+        progress = stack.enter_context(open_progress(config, silent=silent))
         progress.say(describe_devices())
-        trainer = ap.parallelize(**parallelize_arguments(config, data))
+        arguments = parallelize_arguments(config, data)
+        if config.export is not None:
+            like = exported_like(config.model, arguments["model"])
+            check_export(Path(config.export), like)
+        trainer = ap.parallelize(**arguments)
         progress.say(trainer.plan)
-        state, directory = RunState(trainer, config.checkpoint), config.checkpoint.directory
+        state, directory = RunState(trainer, config), config.checkpoint.directory
         if state.step:
-            progress.say(f"Resuming from step {state.step} in {directory}.")
+            progress.say(state.resuming)
+            progress.resume(state.step)
         check = stack.enter_context(deferred_sigterm()) if directory else lambda: None
         status = 0
+        stack.callback(trainer.wait)  # A run that fails still finishes its last checkpoint.
         try:
             _Loop(trainer, config, data, progress, state, check).run()
         except Terminated:
@@ -47,6 +56,12 @@ def train(config: RunConfig) -> int:
         trainer.wait()
         if directory and state.step:
             progress.say(f"Step {state.step} is saved in {directory}.")
+        if status == 0:
+            if config.export is not None:
+                tokenizer = None if config.data.tokenizer == BYTES else config.data.tokenizer
+                save_pretrained(trainer, config.export, like=like, tokenizer=tokenizer)
+                progress.say(f"The model is exported to {config.export}.")
+            progress.plot()
         return status
 
 
@@ -65,18 +80,20 @@ class _Loop:
         self._evaluate()
         rows = self.data.training_rows(config.seed, state.examples_read)
         batches = self._checked(itertools.islice(rows, max(config.steps - state.step, 0)))
-        started = time.perf_counter()
+        speedometer, started = Speedometer.of(self.trainer, config), time.perf_counter()
         for batch in batches:
             step, output = state.step + 1, self.trainer.step(batch)
             figures = _figures(output)
             if step > first:  # The first step's time is mostly compilation.
-                figures |= self._speed(time.perf_counter() - started)
+                figures |= speedometer.figures(time.perf_counter() - started)
             show = step % config.log_every == 0 or step in (first, config.steps)
             self.progress.record(step, figures, show=show)
-            _check_finite(figures["loss"], f"The loss at step {step}")
-            state.advance(config.data.batch_size)
+            check_finite(figures["loss"], f"The loss at step {step}")
+            state.advance(batch)
             if step == config.steps or (config.eval_every and step % config.eval_every == 0):
                 self._evaluate()
+            if step % config.checkpoint.every == 0:
+                state.save()
             started = time.perf_counter()
 
     def _evaluate(self) -> None:
@@ -85,17 +102,12 @@ class _Loop:
             output = self.trainer.evaluate(self._checked(rows))
             figures = {f"eval_{name}": value for name, value in _figures(output).items()}
             self.progress.record(step, figures, show=True)
-            _check_finite(figures["eval_loss"], f"The held-out loss after step {step}")
+            check_finite(figures["eval_loss"], f"The held-out loss after step {step}")
 
     def _checked(self, rows: Iterable[Any]) -> Iterator[Any]:
         for batch in on_devices(rows, self.trainer):
             self.check_sigterm()
             yield batch
-
-    def _speed(self, seconds: float) -> dict[str, float]:
-        section = self.config.data
-        unit, each = ("examples", 1) if section.function else ("tokens", section.seq_len)
-        return {f"{unit}_per_second": section.batch_size * each / seconds}
 
 
 def _figures(output: Any) -> dict[str, float]:
@@ -109,11 +121,3 @@ def _figures(output: Any) -> dict[str, float]:
         and value.ndim == 0
     }
     return {"loss": float(output.loss), **scalars}
-
-
-def _check_finite(loss: float, subject: str) -> None:
-    if not math.isfinite(loss):
-        raise AutoparError(
-            f"{subject} is {loss}, so the run stopped. Try a lower optimizer.learning_rate, "
-            "or set optimizer.clip_norm; if it is early, check the data and the loss function."
-        )

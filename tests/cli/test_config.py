@@ -49,6 +49,13 @@ def test_an_override_that_is_text_stays_as_typed(name):
     assert load_config("llama_tiny", [f"data.path={name}"]).data.path == name
 
 
+def test_outputs_go_under_the_output_dir_and_a_model_brings_its_tokenizer():
+    config = load_config("smollm2_finetune", ["output_dir=runs/a", "export=/models/a"])
+    assert (config.log_file, config.export) == ("runs/a/log.jsonl", "/models/a")
+    assert (config.checkpoint.directory, config.tensorboard) == ("runs/a/checkpoints", None)
+    assert config.data.tokenizer == "HuggingFaceTB/SmolLM2-135M"
+
+
 def test_an_override_changes_one_side_of_an_alias(load):
     config = load("model: {name: llama}\nparallel: {a: &x {n: 1}, b: *x}", "parallel.a.n=2")
     assert config.parallel == {"a": {"n": 2}, "b": {"n": 1}}
@@ -68,6 +75,7 @@ def test_an_override_changes_one_side_of_an_alias(load):
         (CLEAN.encode("latin-1"), r"line 6: .*UTF-8"),
         ("model: llama", r"line 1: model is 'llama'.*section"),
         ("steps: 3", r"model is missing"),
+        ("model: {name: llama, pretrained: a/b}", r"line 1: model: give either name"),
         ("", r"expected `key: value`"),
         ("#" * 70_000, r"over 64 KiB"),
         ("a: " + "[" * 30_000, r"line 1: nested deeper than 32"),

@@ -6,12 +6,14 @@ import unicodedata
 import numpy as np
 import pytest
 
-from autopar.cli import text_files
+from autopar.cli import text_files, tokenizing
 from autopar.cli.config import DataSection
 from autopar.cli.data import open_data, read
 from autopar.cli.text_files import read_text
-from autopar.cli.token_rows import ByteTokenizer, token_rows
+from autopar.cli.token_rows import token_rows
+from autopar.cli.tokenizing import ByteTokenizer
 from autopar.errors import AutoparError
+from support.published import add_tokenizer
 
 LINES = ["Un café, s'il vous plaît.", "  Привет\u2028世界", "The end."]
 TEXT = "".join(f"{line}\n" for line in LINES)
@@ -76,7 +78,7 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(tmp_path, name, content, 
 
 @pytest.mark.parametrize("seq_len", [1, 3, 5, 10, 64])
 def test_every_token_but_the_first_is_a_label_once(seq_len):
-    with token_rows(["hello ", "world"], ByteTokenizer(), seq_len) as rows:
+    with token_rows(ByteTokenizer().lines(["hello ", "world"]), 256, seq_len) as rows:
         joined = {key: np.concatenate([row[key] for row in rows]) for key in rows[0]}
     real = joined["mask"] > 0
     assert joined["ids"][real].tolist() == list(b"hello worl")
@@ -84,13 +86,46 @@ def test_every_token_but_the_first_is_a_label_once(seq_len):
     assert not rows.file.exists()
 
 
-def test_ten_times_the_data_takes_the_same_memory(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "content", "tokens"),
+    [
+        ("a.txt", "a b c a\r\n\r\nb cafe\u0301\r\nc", [1, 3, 4, 5, 3, 4, 6, 5]),
+        ("a.jsonl", '{"text": "a b c a"}\n{"text": "c"}', [1, 3, 4, 5, 3, 2, 1, 5, 2]),
+    ],
+)
+def test_a_published_tokenizer_marks_documents_and_cuts_nothing(
+    tmp_path, monkeypatch, name, content, tokens
+):
+    monkeypatch.setattr(tokenizing, "_BLOCK_CHARS", 10)
+    add_tokenizer(tmp_path, ["a", "b", "c", "café"])
+    (tmp_path / "config.json").write_text('{"eos_token_id": [2, 0]}')
+    (tmp_path / name).write_bytes(content.encode("utf-8-sig"))
+    section = DataSection(path=str(tmp_path / name), tokenizer=str(tmp_path), holdout=0)
+    with open_data(section) as data:
+        (row,) = data.training
+    assert data.vocab_size == 7
+    assert [row["ids"][0], *row["labels"][row["mask"] > 0]] == tokens
+
+
+def test_a_folder_with_no_tokenizer_is_refused(tmp_path):
+    message = r"Cannot read tokenizer.json of .*data.tokenizer"
+    with (
+        pytest.raises(AutoparError, match=message),
+        open_data(DataSection(tokenizer=str(tmp_path))),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("is_published", [False, True])
+def test_ten_times_the_data_takes_the_same_memory(tmp_path, is_published):
+    tokenizer = str(add_tokenizer(tmp_path, ["word"])) if is_published else None
+
     def peak(lines):
         path = tmp_path / "a.txt"
-        path.write_text(("x" * 999 + "\n") * lines)
+        path.write_text(("word " * 200 + "\n") * lines)
         tracemalloc.start()
         try:
-            with open_data(DataSection(path=str(path))) as data:
+            with open_data(DataSection(path=str(path), tokenizer=tokenizer)) as data:
                 assert read(next(data.training_rows(0, 160)))["ids"].shape == (32, 64)
             return tracemalloc.get_traced_memory()[1]
         finally:

@@ -61,7 +61,7 @@ def test_the_optimizer_follows_its_section(options, rates):
         (["optimizer.learningrate=1"], r"Unknown key 'optimizer.learningrate'.*'learning_rate'"),
         (["optimizer.b1=0,9"], r"optimizer.b1 is '0,9'. Give a number"),
         (["parallel.mp_config.parallelize_plan=exprt"], r"Did you mean 'expert'"),
-        (["model={name: 'support.user_code:regressor'}"], r"only autopar's own models"),
+        (["model={name: 'support.user_code:regressor', hidden: 2}"], r"only autopar's own models"),
         (["model={name: 'support.user_code:regressor'}", "parallel="], r"model.hidden is missing"),
         (["model={name: 'support.user_code:points'}", "parallel="], r"returned a list"),
         (["loss=nowhere:loss"], r"loss: cannot import 'nowhere:loss'"),

@@ -117,6 +117,14 @@ def test_a_nan_loss_stops_the_run(capsys):
     assert f"The loss at step {step} is nan" in capsys.readouterr().err
 
 
+def test_weights_that_blew_up_do_not_replace_the_last_good_checkpoint(capsys):
+    """The weights after step 2 are finite, and so is its loss. Their own loss is not."""
+    run = ["train", "own.yaml", "data.holdout=0", "optimizer.learning_rate=1e4"]
+    assert main([*run, "checkpoint={directory: saved, every: 1, keep: 1}"]) == 1
+    assert "The loss after step 2 is inf" in capsys.readouterr().err
+    assert os.listdir("saved") == ["1"]
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -129,6 +137,9 @@ def test_a_nan_loss_stops_the_run(capsys):
         ("loss=support.user_code:logits", "scalar"),
         ("data={function: 'support.user_code:ragged'}", "same fields and shapes"),
         ("log_file=own.yaml/log", "Cannot write"),
+        ("tensorboard=own.yaml", "Check tensorboard"),
+        ("plot_file=loss.txt", "End it in .png"),
+        ("export=own.yaml", "Cannot write in own.yaml"),
     ],
 )
 def test_a_refusal_is_a_message_and_a_status(capsys, override, message):

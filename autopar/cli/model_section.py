@@ -1,0 +1,75 @@
+"""The model that a config names, and what follows from its family."""
+
+import functools
+from typing import Any
+
+import pydantic
+
+from autopar.cli.config import ModelSection
+from autopar.cli.named_functions import import_function, with_options
+from autopar.errors import AutoparError, suggest
+from autopar.models.catalog import FAMILIES, without_weights
+from autopar.models.pretrained import Pretrained, from_pretrained
+
+_EXPERT_PLANS = {"expert": False, "expert_sequence": True}  # name -> sequence parallel?
+
+
+def build_model(section: ModelSection, seed: int) -> Any:
+    """The `model` of `parallelize`. It holds no weights."""
+    options, keys = section.model_extra or {}, ModelSection.model_fields
+    if section.name is None:
+        load = with_options(
+            from_pretrained, options, "model", supplied=["name_or_folder"], section_keys=keys
+        )
+        return load(section.pretrained)
+    if ":" in section.name:
+        function = import_function(section.name, "model.name")
+        return without_weights(with_options(function, options, "model", supplied=["rngs"]), seed)
+    if section.name not in FAMILIES:
+        raise AutoparError(
+            f"model.name is {section.name!r}: neither a model of autopar's nor "
+            f"package.module:function. {suggest(section.name, FAMILIES)} A published model is "
+            "named by model.pretrained."
+        )
+    family = FAMILIES[section.name]
+    return without_weights(functools.partial(family.model, _family_config(section)), seed)
+
+
+def expert_plan(section: ModelSection, model: Any, name: str) -> dict[str, Any]:
+    key = "parallel.mp_config.parallelize_plan"
+    if name not in _EXPERT_PLANS:
+        raise AutoparError(f"{key} is {name!r}. {suggest(name, _EXPERT_PLANS)}")
+    config = model.config if isinstance(model, Pretrained) else _family_config(section)
+    for family in FAMILIES.values():
+        if isinstance(config, family.config):
+            return family.plan(config, sequence_parallel=_EXPERT_PLANS[name])
+    raise AutoparError(
+        f"{key} is {name!r}, but only autopar's own models have such a plan. "
+        f"For {section.name}, map module paths to styles."
+    )
+
+
+def exported_like(section: ModelSection, model: Any) -> Any:
+    """The `like` of `save_pretrained`."""
+    if isinstance(model, Pretrained):
+        return model
+    if section.name not in ("llama", "gpt2"):
+        raise AutoparError(
+            f"export writes a Llama or a GPT-2 for transformers, and {section.name} is neither. "
+            "Drop it, and keep the weights with checkpoint.directory."
+        )
+    return _family_config(section)
+
+
+def _family_config(section: ModelSection) -> Any:
+    """None for the user's own model."""
+    if section.name not in FAMILIES:
+        return None
+    config_type, options = FAMILIES[section.name].config, section.model_extra or {}
+    with_options(config_type, options, "model")
+    try:
+        return pydantic.TypeAdapter(config_type).validate_python(options)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        raise AutoparError(f"model.{key} is {first['input']!r}. {first['msg']}.") from None

@@ -1,0 +1,84 @@
+"""From text to tokens, as bytes or by a published tokenizer."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from autopar.errors import AutoparError
+from autopar.models.extras import import_extra
+from autopar.models.hub_files import COMPANIONS, CONFIG, TOKENIZER, fetch, read_json
+
+BYTES = "bytes"
+_BLOCK_CHARS = 1 << 16
+
+
+class ByteTokenizer:
+    """A token is a byte of UTF-8."""
+
+    vocab_size = 256
+
+    def lines(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
+        return (np.frombuffer(piece.encode(), np.uint8) for piece in pieces)
+
+    documents = lines
+
+
+class PublishedTokenizer:
+    """The tokenizer.json of a folder, or of a model on the hub."""
+
+    def __init__(self, source: str) -> None:
+        tokenizers = import_extra("tokenizers", "hub", "A published tokenizer")
+        folder = fetch(source, CONFIG, *COMPANIONS)
+        try:
+            tokenizer = tokenizers.Tokenizer.from_file(str(folder / TOKENIZER))
+            self._tokenizer = _ready(tokenizer)
+        except Exception as error:  # Before version 1, it raises nothing narrower.
+            raise AutoparError(
+                f"Cannot read {TOKENIZER} of {source}: {error}. Set data.tokenizer to a model that "
+                f"has one, or to {BYTES}."
+            ) from None
+        self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
+        end = read_json(folder / CONFIG).get("eos_token_id") if (folder / CONFIG).exists() else None
+        self._end = np.ravel([] if end is None else end)[:1].astype(np.int64)
+
+    def lines(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
+        """One running text. It is read in blocks, since a token may span the end of a line."""
+        for number, block in enumerate(_blocks(pieces)):
+            yield self._encode(block, is_start=number == 0)
+
+    def documents(self, texts: Iterable[str]) -> Iterator[np.ndarray]:
+        """Each ends in the model's end-of-text token, or else keeps its newline."""
+        for text in texts:
+            yield self._encode(text.removesuffix("\n") if len(self._end) else text, is_start=True)
+            yield self._end
+
+    def _encode(self, text: str, *, is_start: bool) -> np.ndarray:
+        return np.asarray(self._tokenizer.encode(text, add_special_tokens=is_start).ids, np.int64)
+
+
+def load_tokenizer(source: str | None) -> ByteTokenizer | PublishedTokenizer:
+    return ByteTokenizer() if source is None or source == BYTES else PublishedTokenizer(source)
+
+
+def _ready(tokenizer: Any) -> Any:
+    """A file may ask to cut or pad each text. transformers holds its users below version 1."""
+    if hasattr(tokenizer, "compile"):
+        tokenizer.truncation = tokenizer.padding = None
+        return tokenizer.compile()
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _blocks(pieces: Iterable[str]) -> Iterator[str]:
+    block: list[str] = []
+    size = 0
+    for piece in pieces:
+        block.append(piece)
+        size += len(piece)
+        if size >= _BLOCK_CHARS:
+            yield "".join(block)
+            block, size = [], 0
+    if block:
+        yield "".join(block)

@@ -1,0 +1,185 @@
+"""Writing a trained Llama or GPT-2 as a folder that transformers loads."""
+
+import contextlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+import autopar as ap
+from autopar.errors import AutoparError
+from autopar.frontends.base import leaf_paths
+from autopar.models.extras import import_extra
+from autopar.models.hub_configs import DecoderConfig, to_published
+from autopar.models.hub_files import COMPANIONS, CONFIG, INDEX, WEIGHTS, fetch, read_json
+from autopar.models.hub_names import Spelling, body_prefix, spelling
+from autopar.models.pretrained import Pretrained, traced
+from autopar.training.agreement import on_first
+
+FILE_BYTES = 2 * 2**30  # A host holds one file's tensors at a time.
+_MARK = "exported_by"
+
+
+def save_pretrained(
+    trainer: ap.Trainer,
+    folder: str | os.PathLike[str],
+    *,
+    like: Pretrained | DecoderConfig,
+    tokenizer: str | os.PathLike[str] | None = None,
+) -> None:
+    """Write the trainer's parameters as safetensors, with the files that transformers needs.
+
+    Every process must call it, and the first one writes. It replaces an earlier export, and
+    refuses a folder that holds any other model.
+
+    Args:
+        like: what `from_pretrained` returned, or the config of a `Llama` or `GPT2` of your own.
+        tokenizer: a folder or hub name whose tokenizer is copied. It defaults to that of `like`.
+    """
+    folder = Path(folder).expanduser()
+    check_export(folder, like)
+    config, published, prefix = _origin(like)
+    params = _params(trainer, config)
+    published |= dict.fromkeys(("dtype", "torch_dtype"), next(iter(params.values())).dtype.name)
+    if tokenizer is None and isinstance(like, Pretrained):
+        tokenizer = like.folder
+    groups, size = _by_file(params), sum(x.nbytes for x in params.values())
+    with contextlib.ExitStack() as stack:
+        # Files appear in `folder` only once all are written.
+        draft = Path(_writing(folder, lambda: stack.enter_context(_draft_in(folder))))
+        homes: dict[str, str] = {}
+        for name, paths in groups.items():
+            tensors = {}
+            for path in paths:
+                tensors.update(_tensors(params.pop(path), spelling(path, config, prefix)))
+            homes |= dict.fromkeys(tensors, name)
+            _writing(folder, partial(_save, tensors, draft / name))
+        texts: dict[str, Any] = {CONFIG: {**published, _MARK: "autopar"}}
+        if len(groups) > 1:
+            texts[INDEX] = {"metadata": {"total_size": size}, "weight_map": homes}
+        _writing(folder, partial(_finish, draft, folder, texts, tokenizer))
+
+
+def check_export(folder: Path, like: Any) -> None:
+    """Refuses what `save_pretrained` would, so that a run can ask before it trains."""
+    import_extra("safetensors", "hub", "Exporting a model")
+    _origin(like)
+
+    def check() -> None:
+        if isinstance(like, Pretrained) and folder.resolve() == like.folder.resolve():
+            raise AutoparError(f"The model was loaded from {folder}. Export to another folder.")
+        is_ours = (folder / CONFIG).exists() and _MARK in read_json(folder / CONFIG)
+        if not is_ours and (found := _model_files(folder)):
+            raise AutoparError(
+                f"{found[0]} is no part of an earlier export, and would be lost. Export to another "
+                "folder."
+            )
+        with _draft_in(folder):
+            pass
+
+    _writing(folder, check)
+
+
+def _origin(like: Any) -> tuple[DecoderConfig, dict[str, Any], str]:
+    if isinstance(like, Pretrained):
+        return like.config, dict(like.published), like.prefix
+    if isinstance(like, DecoderConfig):
+        return like, to_published(like), body_prefix(like)
+    raise AutoparError(
+        f"Only a Llama or a GPT-2 can be exported as safetensors, not a {type(like).__name__}. "
+        "Give what from_pretrained returned, a LlamaConfig or a GPT2Config."
+    )
+
+
+def _params(trainer: ap.Trainer, config: DecoderConfig) -> dict[str, jax.Array]:
+    """From `export`, since under a pipeline `trainer.params` is not on every process."""
+    model = trainer.export()
+    tree = nnx.state(model, nnx.Param) if isinstance(model, nnx.Module) else model["params"]
+    params = dict(zip(leaf_paths(tree), jax.tree.leaves(tree)))
+    shapes = {path: x.shape for path, x in params.items()}
+    if odd := sorted(shapes.items() ^ traced(config, np.float32).shapes.items()):
+        raise AutoparError(
+            f"The trainer's model is not the one given as `like`: they differ in {odd[0][0]!r}."
+        )
+    return params
+
+
+def _by_file(params: Mapping[str, jax.Array]) -> dict[str, list[str]]:
+    groups: list[list[str]] = []
+    room = 0
+    for path, x in params.items():
+        if x.nbytes > room:
+            groups.append([])
+            room = FILE_BYTES
+        groups[-1].append(path)
+        room -= x.nbytes
+    if len(groups) == 1:
+        return {WEIGHTS: groups[0]}
+    return {
+        f"model-{number:05}-of-{len(groups):05}.safetensors": paths
+        for number, paths in enumerate(groups, 1)
+    }
+
+
+def _tensors(value: jax.Array, spelled: Spelling) -> Iterator[tuple[str, np.ndarray]]:
+    whole = np.asarray(value if value.is_fully_addressable else ap.unshard(value))
+    for name, tensor in zip(spelled.names, whole if spelled.is_stack else [whole], strict=True):
+        yield name, np.ascontiguousarray(tensor.T if spelled.is_transposed else tensor)
+
+
+def _save(tensors: dict[str, np.ndarray], path: Path) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(error) from None
+
+
+def _finish(draft: Path, folder: Path, texts: Mapping[str, Any], tokenizer: Any) -> None:
+    for name, content in texts.items():
+        (draft / name).write_text(json.dumps(content, indent=2) + "\n")
+    if tokenizer is not None:
+        source = fetch(tokenizer, *COMPANIONS)
+        for name in COMPANIONS:
+            if (source / name).exists():
+                shutil.copyfile(source / name, draft / name)
+    for path in draft.glob("*.safetensors"):
+        shutil.copymode(draft / CONFIG, path)  # The library makes them private.
+    stale = [path for path in _model_files(folder) if not (draft / path.name).exists()]
+    # The config goes first, so that the folder is known as ours even if this is cut short.
+    for path in sorted(draft.iterdir(), key=lambda path: path.name != CONFIG):
+        path.replace(folder / path.name)
+    for path in stale:
+        path.unlink()
+
+
+def _model_files(folder: Path) -> list[Path]:
+    patterns = (CONFIG, WEIGHTS, INDEX, "model-*-of-*.safetensors", *COMPANIONS)
+    return [path for pattern in patterns for path in folder.glob(pattern)]
+
+
+def _draft_in(folder: Path) -> tempfile.TemporaryDirectory[str]:
+    folder.mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryDirectory(prefix=".draft-", dir=folder)
+
+
+def _writing(folder: Path, work: Callable[[], Any]) -> Any:
+    """The result of `work`, which the first process does."""
+
+    def guarded() -> Any:
+        try:
+            return work()
+        except OSError as error:
+            raise AutoparError(f"Cannot write in {folder}: {error.strerror or error}.") from None
+
+    return on_first("save_pretrained(...)", guarded)

@@ -1,0 +1,81 @@
+"""The files of a published model, in a folder or on the Hugging Face Hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from autopar.errors import AutoparError
+from autopar.models.extras import import_extra
+
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+TOKENIZER = "tokenizer.json"
+# What a model needs beside its config and weights in order to be used on text.
+COMPANIONS = (
+    *(TOKENIZER, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja"),
+    "generation_config.json",
+)
+MAX_JSON_BYTES = 4 * 2**20
+
+
+def fetch(source: str | os.PathLike[str], *files: str) -> Path:
+    """The folder that `source` names. From the hub, those of `files` that exist come into it."""
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists():
+        raise AutoparError(f"{source} is a file. Name the folder that holds the model's files.")
+    if not isinstance(source, str) or source.startswith((".", "~")) or folder.is_absolute():
+        raise AutoparError(f"There is no folder {source}.")
+    hub = import_extra("huggingface_hub", "hub", f"{source!r} is no folder here. Downloading it")
+    try:
+        return Path(hub.snapshot_download(source, allow_patterns=list(files)))
+    except Exception as error:  # Each version of the hub's client has its own HTTP library.
+        cause = str(error).strip().partition("\n")[0]
+        raise AutoparError(
+            f"{source!r} is no folder here, and the Hugging Face Hub did not give it: {cause} "
+            "Check the name and the network. For a gated model, set HF_TOKEN."
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_JSON_BYTES + 1)
+    except OSError as error:
+        raise AutoparError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(content) > MAX_JSON_BYTES:
+        raise AutoparError(f"{path} is over {MAX_JSON_BYTES >> 20} MiB, the limit for such a file.")
+    try:
+        value = json.loads(content)
+    except json.JSONDecodeError as error:
+        raise AutoparError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+    except UnicodeDecodeError as error:
+        line = content[: error.start].count(b"\n") + 1
+        raise AutoparError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+    except (RecursionError, ValueError):
+        raise AutoparError(f"{path}: too deeply nested, or too long a number.") from None
+    if not isinstance(value, dict):
+        raise AutoparError(f"{path}: expected a JSON object, not a {type(value).__name__}.")
+    return value
+
+
+def weight_files(source: str | os.PathLike[str]) -> list[Path]:
+    folder = fetch(source, WEIGHTS, INDEX)
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    if not (folder / INDEX).exists():
+        raise AutoparError(
+            f"{source} has neither {WEIGHTS} nor {INDEX}. If its weights are in another format, "
+            "load them in transformers and call save_pretrained there."
+        )
+    homes = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(homes, dict) or not homes:
+        raise AutoparError(f"{folder / INDEX} has no weight_map from tensors to their files.")
+    for name in homes.values():
+        if not isinstance(name, str) or Path(name).name != name:
+            raise AutoparError(f"{folder / INDEX} names {name!r}, which is no file beside it.")
+    names = sorted(set(homes.values()))
+    folder = fetch(source, *names)
+    return [folder / name for name in names]

@@ -1,0 +1,122 @@
+"""Published Llama-family and GPT-2 models, in the form that `parallelize` takes."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from autopar.errors import AutoparError
+from autopar.frontends.base import leaf_paths
+from autopar.frontends.stored import StoredModel
+from autopar.models.gpt2.model import GPT2, GPT2Config
+from autopar.models.hub_configs import DecoderConfig, from_published
+from autopar.models.hub_files import COMPANIONS, CONFIG, fetch, read_json, weight_files
+from autopar.models.hub_tensors import as_weights, open_tensors, prefix_in
+from autopar.models.llama.config import LlamaConfig
+from autopar.models.llama.model import Llama
+
+
+@dataclass(frozen=True, eq=False)
+class Pretrained(StoredModel):
+    config: DecoderConfig
+    folder: Path
+    # The content of config.json and the start of the tensors' names, which an export keeps.
+    published: Mapping[str, Any] = field(repr=False)
+    prefix: str = field(repr=False)
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    dtype: Any = jnp.float32,
+    dropout: float = 0.0,
+    scan_layers: bool = False,
+) -> Pretrained:
+    """A Llama-family or GPT-2 model, to pass to `parallelize` or `dry_run`.
+
+    The files are checked here. The weights stay in them until `parallelize` has a plan, and then
+    each process reads the blocks of its own devices. The result's `.config` is a `LlamaConfig` or
+    a `GPT2Config`, and its `.folder` holds the files, the tokenizer's among them.
+
+    Args:
+        name_or_folder: a folder with config.json and safetensors, or else a name on the Hugging
+            Face Hub, such as "HuggingFaceTB/SmolLM2-135M".
+        dtype: of the parameters, whatever the files hold.
+        dropout: the rate in training. The rates in config.json are not used.
+        scan_layers: stack a Llama's layers and loop over them, which compiles much sooner.
+    """
+    dtype = _float_type(dtype)
+    folder = fetch(name_or_folder, CONFIG, *COMPANIONS)
+    published = read_json(folder / CONFIG)
+    with _found_in(folder / CONFIG):
+        config = from_published(published)
+    config = dataclasses.replace(config, dropout=dropout)
+    if isinstance(config, LlamaConfig):
+        config = dataclasses.replace(config, scan_layers=scan_layers)
+    elif scan_layers:
+        raise AutoparError(f"{name_or_folder} is a GPT-2, which has no scan_layers. Make it false.")
+    tensors = open_tensors(weight_files(name_or_folder))
+    with _found_in(name_or_folder):
+        _check_depth(config, len(tensors))
+        module, variables, shapes = traced(config, dtype)
+        weights = as_weights(tensors, shapes, config)
+    prefix = prefix_in(tensors, config)
+    return Pretrained(module, variables, weights, config, folder, published, prefix)
+
+
+class Traced(NamedTuple):
+    module: Any
+    variables: Any
+    shapes: dict[str, tuple[int, ...]]
+
+
+def traced(config: DecoderConfig, dtype: Any) -> Traced:
+    """The model as a `StoredModel` holds it, and its parameters' shapes by path."""
+
+    def cast(tree: Any) -> Any:
+        return jax.tree.map(lambda x: x.astype(dtype), tree)
+
+    def by_path(params: Any) -> dict[str, tuple[int, ...]]:
+        return dict(zip(leaf_paths(params), (x.shape for x in jax.tree.leaves(params))))
+
+    if isinstance(config, GPT2Config):
+        gpt2, ids = GPT2(config), np.zeros((1, 1), np.int32)
+        variables = jax.eval_shape(lambda: cast(gpt2.init(jax.random.key(0), ids)))
+        return Traced(gpt2, variables, by_path(variables["params"]))
+
+    def build() -> Llama:
+        llama = Llama(config, rngs=nnx.Rngs(0))
+        nnx.update(llama, cast(nnx.state(llama, nnx.Param)))
+        return llama
+
+    return Traced(build, None, by_path(jax.eval_shape(lambda: nnx.state(build(), nnx.Param))))
+
+
+def _float_type(dtype: Any) -> Any:
+    with contextlib.suppress(TypeError):
+        if jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
+            return jax.dtypes.canonicalize_dtype(jnp.dtype(dtype))
+    raise AutoparError(f"dtype is {dtype!r}. Give a float type, such as float32 or bfloat16.")
+
+
+def _check_depth(config: DecoderConfig, tensors: int) -> None:
+    """Before the model is traced, which takes time for each layer."""
+    key = "n_layer" if isinstance(config, GPT2Config) else "num_hidden_layers"
+    if (layers := getattr(config, key)) > tensors:
+        raise AutoparError(f"{key} is {layers} in {CONFIG}, but there are only {tensors} tensors.")
+
+
+@contextlib.contextmanager
+def _found_in(place: object) -> Iterator[None]:
+    try:
+        yield
+    except AutoparError as error:
+        raise AutoparError(f"{place}: {error}") from None

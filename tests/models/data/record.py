@@ -1,0 +1,53 @@
+"""Writes this folder's files with PyTorch and transformers, which the tests then do not need."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers
+
+HERE = Path(__file__).parent
+TEXT = "The café on the corner opens at 7, and closes when the bread runs out."
+TINY = {
+    "llama": transformers.LlamaConfig(
+        **{"vocab_size": 37, "hidden_size": 24, "intermediate_size": 20, "num_hidden_layers": 2},
+        **{"num_attention_heads": 6, "num_key_value_heads": 3, "rope_theta": 50.0},
+    ),
+    "gpt2": transformers.GPT2Config(
+        **{"vocab_size": 37, "n_positions": 16, "n_embd": 12, "n_layer": 2, "n_head": 3},
+        **{"bos_token_id": 0, "eos_token_id": 0},
+    ),
+}
+
+
+def record(model, ids, stride):
+    """Every `stride`-th logit of each position, and a figure that depends on all of them."""
+    logits = model.eval()(torch.tensor([ids])).logits[0].double()
+    return {
+        "ids": ids,
+        "stride": stride,
+        "logits": logits[:, ::stride].round(decimals=6).tolist(),
+        "logsumexp": logits.logsumexp(-1).round(decimals=6).tolist(),
+    }
+
+
+@torch.no_grad()
+def main():
+    torch.manual_seed(0)
+    records = {}
+    for name, config in TINY.items():
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for weight in model.parameters():
+            weight.add_(0.3 * torch.randn_like(weight))  # Norms and biases must matter too.
+        model.save_pretrained(HERE / name, max_shard_size="20KB" if name == "llama" else "1GB")
+        records[name] = record(model, torch.randint(37, (8,)).tolist(), 1)
+    for name in ("HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        ids = transformers.AutoTokenizer.from_pretrained(name)(TEXT).input_ids
+        records[name] = {"text": TEXT, **record(model, ids, 3001)}
+    lines = (json.dumps({"name": name, **values}) + "\n" for name, values in records.items())
+    (HERE / "logits.jsonl").write_text("".join(lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,137 @@
+import dataclasses
+import json
+import os
+
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import autopar as ap
+from autopar.models import (
+    Llama,
+    LlamaConfig,
+    exporting,
+    from_pretrained,
+    llama_plan,
+    save_pretrained,
+)
+from support import processes
+from support.published import DATA, edited, ids_of, tensors_in
+
+SGD = optax.sgd(0.1)
+LEVEL_3 = {"dp_config": {"sharding_level": 3}}
+
+
+@pytest.fixture(scope="module")
+def loaded():
+    model = from_pretrained(DATA / "llama")
+    return model, ap.parallelize(model, SGD, config=LEVEL_3)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("llama", {}), ("llama", {"scan_layers": True}), ("gpt2", {})]
+)
+def test_an_untrained_export_is_what_transformers_wrote(tmp_path, name, options):
+    model = from_pretrained(DATA / name, **options)
+    save_pretrained(ap.parallelize(model, SGD, config=LEVEL_3), tmp_path, like=model)
+    np.testing.assert_equal(tensors_in(tmp_path), tensors_in(DATA / name))
+    original, written = (
+        json.loads((x / "config.json").read_text()) for x in (DATA / name, tmp_path)
+    )
+    assert written.items() >= original.items()
+    assert sorted(os.listdir(tmp_path)) == [
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+    ]
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+def test_a_trained_pipeline_of_our_own_comes_back_as_it_was(tmp_path):
+    config = LlamaConfig(
+        vocab_size=37, hidden_size=16, intermediate_size=8, tie_word_embeddings=True
+    )
+    trainer = ap.parallelize(
+        Llama(config, rngs=nnx.Rngs(0)),
+        SGD,
+        lambda model, ids: ap.softmax_cross_entropy(model(ids), ids).mean(),
+        ids_of("llama"),
+        mesh={"pp": 2, "mp": 4},
+        config={
+            "pp_config": {"split_spec": "layers"},
+            "mp_config": {"parallelize_plan": llama_plan(config)},
+        },
+    )
+    trainer.step(ids_of("llama"))
+    save_pretrained(trainer, tmp_path, like=config)
+    model = from_pretrained(tmp_path)
+    assert model.config == config
+    for path, value in trainer.params.items():
+        np.testing.assert_array_equal(model.weights[path][(slice(None),) * value.ndim], value)
+
+
+def test_a_large_model_is_split_and_replaces_an_earlier_export(tmp_path, monkeypatch, loaded):
+    model, trainer = loaded
+    (tmp_path / "notes.txt").write_text("mine")
+    save_pretrained(trainer, tmp_path, like=model)
+    monkeypatch.setattr(exporting, "FILE_BYTES", 12_000)
+    save_pretrained(trainer, tmp_path, like=model)
+    homes = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    assert {path.name for path in tmp_path.glob("*.safetensors")} == set(homes.values())
+    assert len(set(homes.values())) > 2
+    np.testing.assert_equal(tensors_in(tmp_path), tensors_in(DATA / "llama"))
+    assert from_pretrained(tmp_path).config == model.config
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_failed_export_leaves_the_earlier_one(tmp_path, monkeypatch, loaded):
+    def fail(tensors, path):
+        path.write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    model, trainer = loaded
+    save_pretrained(trainer, tmp_path, like=model)
+    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.setattr(exporting, "_save", fail)
+    with pytest.raises(ap.AutoparError, match="No space left"):
+        save_pretrained(trainer, tmp_path, like=model)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_what_would_lose_a_model_or_write_a_wrong_one_is_refused(tmp_path, loaded):
+    model, trainer = loaded
+    other = edited("gpt2", tmp_path / "other")
+    for folder, like, message in [
+        (other, model, "no part of an earlier export"),
+        (other, from_pretrained(other), "was loaded from"),
+        (
+            tmp_path / "new",
+            dataclasses.replace(model.config, vocab_size=9),
+            "differ in 'embed_tokens",
+        ),
+        (tmp_path / "new", LlamaConfig(num_local_experts=2), "with experts"),
+        (tmp_path / "new", "llama", "not a str"),
+        (other / "config.json" / "new", model, "Cannot write"),
+    ]:
+        with pytest.raises(ap.AutoparError, match=message):
+            save_pretrained(trainer, folder, like=like)
+    np.testing.assert_equal(tensors_in(other), tensors_in(DATA / "gpt2"))
+
+
+@pytest.mark.slow
+def test_two_processes_load_and_export(tmp_path):
+    script = processes.write_script(
+        tmp_path,
+        """
+        import sys, optax, autopar as ap
+        from autopar import comm, models
+
+        comm.init_parallel_env()
+        model = models.from_pretrained(sys.argv[1])
+        trainer = ap.parallelize(model, optax.sgd(1), config={"dp_config": {"sharding_level": 3}})
+        models.save_pretrained(trainer, sys.argv[2], like=model)
+        """,
+    )
+    processes.launch(script, DATA / "llama", tmp_path / "out", devices=2)
+    np.testing.assert_equal(tensors_in(tmp_path / "out"), tensors_in(DATA / "llama"))

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -13,6 +14,9 @@ from autopar.lowering.executable import Executable
 from autopar.plan.partition import lower_reshards, partition
 from autopar.plan.propagation import propagate
 from autopar.plan.report import Plan, describe_program
+from autopar.planner.cluster import Cluster
+from autopar.planner.costs import estimate
+from autopar.planner.search import place_automatically
 from autopar.program.ir import Program
 from autopar.program.stamps import current_stamp
 from autopar.program.tracing import trace_program
@@ -36,15 +40,18 @@ def trace(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Program:
         return _trace(arguments.bound_to(fn), arguments.arrays, None)
 
 
-def to_static(fn: Callable[..., Any], *, mesh: MeshLike | None = None) -> "StaticFunction":
+def to_static(
+    fn: Callable[..., Any], *, mesh: MeshLike | None = None, auto: bool = False
+) -> "StaticFunction":
     """Compile a pure function through the passes, once for each set of shapes and placements.
 
     Its pins are its sharded arguments and the `ap.reshard` calls in it. The mesh defaults to
-    theirs, and then to `ap.get_mesh()`.
+    theirs, and then to `ap.get_mesh()`. With `auto` the planner places the rest, on all the
+    devices if there is no mesh.
     """
     if not callable(fn):
         raise AutoparError(f"to_static takes a function, not {type(fn).__name__}.")
-    return StaticFunction(fn, None if mesh is None else as_mesh(mesh))
+    return StaticFunction(fn, None if mesh is None else as_mesh(mesh), auto)
 
 
 class _Compiled(NamedTuple):
@@ -60,9 +67,9 @@ class StaticFunction:
     Under jit its arguments have no placements yet, so it becomes part of the enclosing function.
     """
 
-    def __init__(self, fn: Callable[..., Any], mesh: ProcessMesh | None) -> None:
+    def __init__(self, fn: Callable[..., Any], mesh: ProcessMesh | None, auto: bool) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn, self._mesh = fn, mesh
+        self._fn, self._mesh, self._auto = fn, mesh, auto
         self._calls: dict[Hashable, Call] = {}
         self._input_names: dict[Call, list[str]] = {}
         self._compiled: dict[tuple[Call, Hashable], _Compiled] = {}
@@ -90,7 +97,9 @@ class StaticFunction:
             )
         program = self._latest.executable.program
         positions = {name: index for index, name in enumerate(self._latest.input_names)}
-        return describe_program(program, positions, {"arguments": range(len(program.inputs))})
+        plan = describe_program(program, positions, {"arguments": range(len(program.inputs))})
+        cluster = Cluster.detect()
+        return replace(plan, step_seconds=estimate(program, cluster).seconds, cluster=cluster.name)
 
     @property
     def executables(self) -> dict[str, jax.stages.Compiled]:
@@ -132,7 +141,12 @@ class StaticFunction:
         if program.mesh is None and call not in self._input_names and self._latest:
             # A backward pass need not have a sharded argument, though its forward pass had.
             program = program.replace(mesh=self._latest.mesh)
-        lowered = lower_reshards(partition(propagate(program)))
+        if program.mesh is None and self._auto:
+            program = _trace(call, arrays, as_mesh({"dp": -1}))
+        placed = (
+            place_automatically(program, Cluster.detect()) if self._auto else propagate(program)
+        )
+        lowered = lower_reshards(partition(placed))
         assert lowered.mesh is not None
         executable = Executable(lowered, lowered.mesh.jax_mesh, "static")
         earlier = {c.name for (other, _), c in self._compiled.items() if other.name == call.name}

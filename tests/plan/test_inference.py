@@ -1,5 +1,7 @@
 """Inference from specs, for whole functions and for one primitive."""
 
+from itertools import chain
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +20,7 @@ def spec(shape, mapping=None, partial=(), kind="sum", dtype=np.float32):
 
 
 def brief(answer):
-    return [(*s.dims_mapping, *[s.partial_type] * len(s.partial_dims)) for s in sum(answer, [])]
+    return [(*s.dims_mapping, *[s.partial_type] * len(s.partial_dims)) for s in chain(*answer)]
 
 
 def mlp(weights, x):

@@ -64,7 +64,7 @@ class Survey:
         return [value for value in op.inputs[carry_range(op).stop :] if self.origins.get(value)]
 
     def layers(self, label: Callable[[int], str | None]) -> list[Layer]:
-        """The first call of each module that `label` names for an op. A stack's trips are several."""
+        """The first call of each module that `label` finds. Each trip over a stack is a layer."""
         labelled = [
             (name, index)
             for index, op in enumerate(self.program.body)

@@ -9,10 +9,11 @@ import jax
 import numpy as np
 
 from autopar.lowering.executable import Executable, stored_type
+from autopar.pipeline.regions import with_regions_on
 from autopar.pipeline.stages import Stages
 from autopar.pipeline.table import Row, Send, Table
 from autopar.pipeline.tasks import Task
-from autopar.program.ir import Program, Value
+from autopar.program.ir import Value
 from autopar.sharding.dispatch import MAX_IN_FLIGHT, no_ambient_mesh
 from autopar.sharding.layout import Layout
 
@@ -23,7 +24,7 @@ def task_executables(table: Table, stages: Stages) -> dict[Task, Executable]:
     executables = {}
     for task, donated in table.donations.items():
         mesh = stages.meshes[task.stage]
-        program = task.program.rewrite(partial(_with_regions_on, mesh)).replace(
+        program = with_regions_on(task.program, mesh, mesh.axis_names[stages.axis]).replace(
             outputs=(*task.program.outputs, done),
             output_layouts=(*task.program.output_layouts, Layout.replicated(0)),
         )
@@ -125,14 +126,3 @@ class StageRunner:
         if len(slots) > 1:
             return self.stages.merge(held, like)
         return held[0] if held else self.stages.absent(like, self.table.slots[slots[0]].stage)
-
-
-def _with_regions_on(mesh: jax.sharding.Mesh, level: Program) -> Program:
-    """A `shard_map` in the model names the mesh on which it was traced."""
-    body = (
-        op.replace(params={**op.params, "mesh": mesh}, context=None)
-        if op.name == "shard_map"
-        else op
-        for op in level.body
-    )
-    return level.replace(body=tuple(body))

@@ -70,8 +70,7 @@ class _Stager:
     def calls(self, results: list[tuple[Value, int]]) -> list[Call]:
         needs = [need for loop in self.loops.values() for need in loop.needs()]
         ops = tuple(item for item in self.items if isinstance(item, Op))
-        # The loops are there for the layouts of their results.
-        level = self.program.replace(body=(*self.program.body, *ops))
+        level = self.program.replace(body=ops)
         programs = sections(level, self._groups(results), [*results, *needs])
         calls: list[Call] = []
         for phase in sorted({*self.loops, *(turn.phase for turn in programs)}):

@@ -59,7 +59,7 @@ class Wants:
         return list({turn.stage: turn for turn in sorted(turns, reverse=True)}.values())
 
 
-class _Plain(NamedTuple):
+class PlainFunction(NamedTuple):
     """Stands in for a primitive."""
 
     bind: Callable[..., Sequence[Any]]
@@ -77,7 +77,7 @@ def plain_op(
 ) -> Op:
     """A placed op that applies `fn` to arrays as they are stored, and sends nothing."""
     strategy = Strategy(tuple(inputs.values()), tuple(outputs.values()))
-    return Op(name, tuple(inputs), tuple(outputs), primitive=_Plain(fn), strategy=strategy)
+    return Op(name, tuple(inputs), tuple(outputs), primitive=PlainFunction(fn), strategy=strategy)
 
 
 def copy_op(value: Value, layout: Layout) -> Op:
@@ -103,7 +103,7 @@ def sections(
     layouts = dict(zip(level.inputs, level.input_layouts))
     makers: dict[Value, dict[int, Turn]] = defaultdict(dict)
     for op in level.body:
-        layouts.update(zip(op.outputs, op.placed.outputs))
+        layouts.update(zip(op.inputs + op.outputs, op.placed.inputs + op.placed.outputs))
     for turn, ops in groups.items():
         for value in (value for op in ops for value in op.outputs):
             makers[value][turn.stage] = turn

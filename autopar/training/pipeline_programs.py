@@ -15,6 +15,7 @@ from autopar.lowering.executable import Executable
 from autopar.pipeline.chunks import find_split, stamp_chunks
 from autopar.pipeline.editing import open_branches, split_backward_scans
 from autopar.pipeline.layers import Survey
+from autopar.pipeline.regions import check_regions
 from autopar.pipeline.runner import task_executables
 from autopar.pipeline.schedules import check_options, make_schedule
 from autopar.pipeline.stacks import in_pieces
@@ -81,6 +82,7 @@ class PipelinePrograms(Programs):
             )
         forward = self.objective.microbatch(example, -(-example.rows // config.accumulate_steps))
         survey = Survey(forward.program, len(jax.tree.leaves((frontend.params, frontend.mutables))))
+        check_regions((op for inside in survey.insides for op, _ in inside), pp.mesh_dim)
         chunks, modules = self.stages * pp.vpp_degree, list(frontend.outline.modules)
         self.split = find_split(survey, pp.split_spec, chunks, modules)
         self.homes = state_homes(self.storage, self.update.program, self.split, self.stages)

@@ -39,7 +39,7 @@ class _StagedRunner(Runner):
 
 
 class PipelineTrainer(Trainer):
-    """`_leaves` has an array for each piece of the state, on the mesh of the stage that holds it."""
+    """`_leaves` has an array for each piece of the state, on the mesh of its stage."""
 
     _programs: PipelinePrograms
 

@@ -12,7 +12,7 @@ from autopar.planner.cluster import Cluster
 from autopar.program.ir import BARRIER, Op, Program, Value
 from autopar.program.stamps import OpRole
 from autopar.rules.factors import Blocks, Strategy
-from autopar.sharding.layout import Layout, Sizes, group_size, local_bytes
+from autopar.sharding.layout import Layout, Shape, Sizes, group_size
 from autopar.sharding.routes import COLLECTIVES, Step, route
 
 # The share of a background collective that shows however much compute runs beside it.
@@ -48,17 +48,25 @@ class Prices:
     def __init__(self, cluster: Cluster, sizes: Sizes) -> None:
         self.cluster, self.sizes = cluster, sizes
         self._reshards: dict[tuple[Layout, Layout], tuple[float, float]] = {}
+        self._counts: dict[tuple[Shape, Layout], int] = {}
+
+    def held(self, value: Value, layout: Layout) -> int:
+        """Bytes on one device."""
+        key = (value.shape, layout)
+        if key not in self._counts:
+            self._counts[key] = math.prod(layout.local_shape(value.shape, self.sizes))
+        return self._counts[key] * value.aval.dtype.itemsize
 
     def work(self, op: Op, strategy: Strategy, fused: Container[Value]) -> float:
         if is_alias(op) or op.bodies:
             return 0
         cluster, sizes = self.cluster, self.sizes
         read = [
-            local_bytes(value.aval, layout, sizes) * (value not in fused)
+            self.held(value, layout) * (value not in fused)
             for value, layout in zip(op.inputs, strategy.inputs)
         ]
         written = sum(
-            local_bytes(value.aval, layout, sizes) * (_FUSED_SHARE if value in fused else 1)
+            self.held(value, layout) * (_FUSED_SHARE if value in fused else 1)
             for value, layout in zip(op.outputs, strategy.outputs)
         )
         if op.name in ("gather", "dynamic_slice", "slice"):
@@ -89,7 +97,9 @@ class Prices:
         if source == target:
             return 0
         if (source, target) not in self._reshards:
-            self._reshards[source, target] = self._route(*_essential_dims(source, target))
+            like = _essential_dims(source, target)
+            self._reshards[source, target] = self._reshards.get(like) or self._route(*like)
+            self._reshards[like] = self._reshards[source, target]
         latency, rate = self._reshards[source, target]
         return latency / (_GROUPED if hidden else 1) + rate * whole_bytes
 
@@ -199,8 +209,10 @@ def background_values(program: Program, weights: Iterable[Value]) -> set[Value]:
 
 
 def _essential_dims(source: Layout, target: Layout) -> tuple[Layout, Layout]:
-    """Without the later dims that neither splits, so that like reshards share one route."""
-    kept = [dim for dim, pair in enumerate(zip(source.dims, target.dims)) if any(pair) or not dim]
+    """The first dim and the later ones that are split, sorted, so like reshards share a route."""
+    pairs = list(zip(source.dims, target.dims))
+    later = sorted((dim for dim in range(1, len(pairs)) if any(pairs[dim])), key=pairs.__getitem__)
+    kept = [0, *later][: len(pairs)]
     return (
         Layout(tuple(source.dims[dim] for dim in kept), source.partial),
         Layout(tuple(target.dims[dim] for dim in kept), target.partial),

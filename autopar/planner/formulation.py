@@ -2,7 +2,11 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,12 +16,14 @@ from autopar.planner.graph import Flow, Graph, whole_bytes
 from autopar.planner.groups import Following, Node
 from autopar.planner.sites import Site
 from autopar.planner.solver import BACKGROUND, BLOCKING, COMPUTE, MEMORY, Event, Problem
+from autopar.program.ir import Value
 from autopar.rules.factors import Rule, Strategy
-from autopar.sharding.layout import Layout, Sizes, group_size, local_bytes
+from autopar.sharding.layout import Layout, Sizes, group_size
 
 # A node's choice on each mesh axis.
 Candidate = tuple[int, ...]
-Layouts = tuple[Layout, ...]
+# One end of a flow: a node, and the layouts that its candidates give.
+End = tuple[int, "_Layouts"]
 
 # The most padding that a split may need, in an op and in a stored input.
 _PADDING, _STORED_PADDING = 1 / 3, 0.02
@@ -28,8 +34,7 @@ _AGAINST_A_PIN = 1e4
 class Formulation:
     def __init__(self, graph: Graph, cluster: Cluster, sizes: Sizes) -> None:
         self.graph, self.sizes, self.prices = graph, sizes, prices(cluster, sizes)
-        self._strategies: dict[Hashable, Strategy] = {}
-        self._work: dict[Hashable, np.ndarray] = {}
+        self._known: dict[Hashable, _Choices] = {}
         self._channels = MEMORY + len(graph.moments)
 
     def start(self) -> list[Candidate]:
@@ -60,105 +65,139 @@ class Formulation:
     def strategy(self, site: Site, candidate: Candidate) -> Strategy:
         return self._resolved(site.rule, self.graph.groups.members[site].options, candidate)
 
-    def problem(self, candidates: Sequence[Sequence[Candidate]]) -> Problem:
-        graph, members = self.graph, self.graph.groups.members
+    def problem(self, candidates: Sequence[tuple[Candidate, ...]]) -> Problem:
+        graph = self.graph
         nodes = [np.zeros((len(found), self._channels)) for found in candidates]
         problem = Problem(self.prices.cluster.overlap, nodes)
-        strategies: dict[Site, list[Strategy]] = {}
-        for site, (node, _) in members.items():
-            strategies[site] = [self.strategy(site, candidate) for candidate in candidates[node]]
-            self._add_site(nodes[node], site, strategies[site])
+        made: dict[Site, list[End]] = {}
+        taken: dict[Site, list[End]] = {}
+        for site, (node, following) in graph.groups.members.items():
+            choices = self._choices(site.rule, following, candidates[node])
+            made[site] = [(node, layouts) for layouts in choices.outputs]
+            taken[site] = [(node, layouts) for layouts in choices.inputs]
+            self._add_site(nodes[node], site, choices)
         # Like flows of repeated blocks become one term.
-        flows: dict[Hashable, tuple[Flow, np.ndarray]] = {}
+        flows: dict[tuple[End, tuple[End, ...], Hashable], tuple[Flow, np.ndarray]] = {}
         for flow in graph.flows:
-            site, index = flow.maker
-            source = (members[site].node, tuple(s.outputs[index] for s in strategies[site]))
-            targets = dict.fromkeys(
-                (members[reader].node, tuple(s.inputs[i] for s in strategies[reader]))
-                for reader, i in flow.readers
-            )
+            source = made[flow.maker[0]][flow.maker[1]]
+            targets = dict.fromkeys(taken[reader][index] for reader, index in flow.readers)
             targets.pop(source, None)
             if targets:
-                key = (source, tuple(targets), flow.value.aval, flow.is_background, flow.computed)
+                traits = (flow.value.aval, flow.is_background, flow.computed)
+                key = (source, tuple(targets), traits)
                 _, scale = flows.setdefault(key, (flow, np.zeros(self._channels)))
                 scale[:MEMORY] += flow.times
                 scale[MEMORY:] += flow.copies
-        for (source, wanted, *_), (flow, scale) in flows.items():  # type: ignore[misc]
+        for (source, wanted, _), (flow, scale) in flows.items():
             self._add_flow(problem, flow, scale, source, wanted)
         return problem
 
-    def _resolved(self, rule: Rule, following: Following, candidate: Candidate) -> Strategy:
-        key = (rule, id(following), candidate)
-        if key not in self._strategies:
-            options = [following[choice][0] for choice in candidate]
-            if not rule.allows(options, self.sizes):
-                options = [rule.options[0]] * len(candidate)
-                for axis, choice in enumerate(candidate):
-                    for options[axis] in (*following[choice], rule.options[0]):
-                        if rule.allows(options, self.sizes):
-                            break
-            self._strategies[key] = rule.strategy(options)
-        return self._strategies[key]
+    def _choices(
+        self, rule: Rule, following: Following, candidates: tuple[Candidate, ...]
+    ) -> "_Choices":
+        key = (rule, id(following), candidates)
+        if key not in self._known:
+            strategies = [self._resolved(rule, following, each) for each in candidates]
+            sides = (zip(*(s.inputs for s in strategies)), zip(*(s.outputs for s in strategies)))
+            inputs, outputs = ([*map(_layouts, side)] for side in sides)
+            self._known[key] = _Choices(strategies, inputs, outputs, {})
+        return self._known[key]
 
-    def _add_site(self, costs: np.ndarray, site: Site, strategies: Sequence[Strategy]) -> None:
-        graph, price = self.graph, self.prices
-        for index, value in enumerate(site.outputs):
+    def _resolved(self, rule: Rule, following: Following, candidate: Candidate) -> Strategy:
+        """A follower that cannot keep a split, as across a reshape, replicates on that axis."""
+        options = [following[choice][0] for choice in candidate]
+        if not rule.allows(options, self.sizes):
+            options = [rule.options[0]] * len(candidate)
+            for axis, choice in enumerate(candidate):
+                for option in (*following[choice], rule.options[0]):
+                    options[axis] = option
+                    if rule.allows(options, self.sizes):
+                        break
+        return rule.strategy(options)
+
+    def _add_site(self, costs: np.ndarray, site: Site, choices: "_Choices") -> None:
+        graph, op = self.graph, site.op
+        for value, layouts in zip(site.outputs, choices.outputs):
             if value in graph.held:
-                local = [local_bytes(value.aval, s.outputs[index], self.sizes) for s in strategies]
-                costs[:, MEMORY:] += np.outer(local, graph.held[value])
-        if site.kind == "op" and site.op and site.outputs:
-            times, fused = graph.times(site.outputs[0]), graph.lifetimes.fused
-            for cost, strategy in zip(costs, strategies):
-                key = (
-                    site.rule,
-                    site.op.name,
-                    id(strategy),
-                    *map(fused.__contains__, site.inputs + site.outputs),
-                )
-                if key not in self._work:
-                    work = price.work(site.op, strategy, fused)
-                    self._work[key] = np.array([work, price.exchanges(site.op, strategy)[0]])
-                cost[COMPUTE : BLOCKING + 1] += times * self._work[key]
+                local = self._local_bytes(value, layouts)[layouts.index]
+                costs[:, MEMORY:] += local[:, None] * graph.held[value]
+        if site.kind == "op" and op and site.outputs:
+            fused = graph.lifetimes.fused
+            key = (op.name, *(value in fused for value in site.inputs + site.outputs))
+            if key not in choices.seconds:
+                work, exchanges = self.prices.work, self.prices.exchanges
+                seconds = [(work(op, s, fused), exchanges(op, s)[0]) for s in choices.strategies]
+                choices.seconds[key] = np.array(seconds)
+            costs[:, [COMPUTE, BLOCKING]] += graph.times(site.outputs[0]) * choices.seconds[key]
 
     def _add_flow(
-        self,
-        problem: Problem,
-        flow: Flow,
-        scale: np.ndarray,
-        source: tuple[int, Layouts],
-        targets: Sequence[tuple[int, Layouts]],
+        self, problem: Problem, flow: Flow, scale: np.ndarray, source: End, targets: Sequence[End]
     ) -> None:
         maker, made = source
-        events: dict[tuple[Layout, Layout], list[Event]] = {}
+        asked = Counter(layout for _, wanted in targets for layout in wanted.distinct)
+        shared: dict[tuple[int, Layout], tuple[np.ndarray, list[Event]]] = {}
         for reader, wanted in targets:
-            nodes = (maker,) if reader == maker else (min(maker, reader), max(maker, reader))
-            shape = tuple(len(problem.nodes[node]) for node in nodes)
-            for move in itertools.product(dict.fromkeys(made), dict.fromkeys(wanted)):
-                gives = np.array([layout == move[0] for layout in made])
-                takes = np.array([layout == move[1] for layout in wanted])
-                mask = gives & takes if reader == maker else np.outer(gives, takes)
-                if move[0] != move[1] and mask.any():
-                    events.setdefault(move, []).append(
-                        Event(nodes, mask.T if reader < maker else mask)
-                    )
-            if len(nodes) == 2 and nodes not in problem.pairs:
-                problem.pairs[nodes] = np.zeros((*shape, self._channels))
-        for move, happenings in events.items():
-            cost = scale * self._reshard(flow, *move)
-            if len(happenings) > 1:
-                problem.shared.append((cost, happenings))
+            moves = scale * self._reshards(flow, made, wanted)
+            # For each pick, or pair of picks, the positions of its two layouts.
+            gives, takes = made.index, wanted.index
+            nodes = tuple(sorted({maker, reader}))
+            if reader != maker:
+                gives, takes = (
+                    (gives[:, None], takes) if maker < reader else (gives, takes[:, None])
+                )
+            for i, j in zip(*np.nonzero(moves[..., :MEMORY].any(axis=-1))):
+                if asked[wanted.distinct[j]] > 1:
+                    _, events = shared.setdefault((i, wanted.distinct[j]), (moves[i, j].copy(), []))
+                    events.append(Event(nodes, (gives == i) & (takes == j)))
+                    moves[i, j] = 0
+            if reader == maker:
+                problem.nodes[maker] += moves[gives, takes]
             else:
-                ((nodes, mask),) = happenings
-                (problem.pairs[nodes] if len(nodes) == 2 else problem.nodes[maker])[mask] += cost
+                problem.pairs[nodes] = problem.pairs.get(nodes, 0) + moves[gives, takes]
+        problem.shared += shared.values()
 
-    def _reshard(self, flow: Flow, source: Layout, target: Layout) -> np.ndarray:
-        cost = np.zeros(self._channels)
-        seconds = self.prices.reshard(source, target, whole_bytes(flow.value), flow.is_background)
-        cost[BACKGROUND if flow.is_background else BLOCKING] = seconds
-        if any(source.state(axis) not in (None, target.state(axis)) for axis in flow.computed):
-            cost[BLOCKING] = _AGAINST_A_PIN * seconds
-        cost[MEMORY:] = local_bytes(flow.value.aval, target, self.sizes)
-        return cost
+    def _reshards(self, flow: Flow, made: "_Layouts", wanted: "_Layouts") -> np.ndarray:
+        """[layout made, layout wanted, channel], for one value, once."""
+        size, is_background = whole_bytes(flow.value), flow.is_background
+        costs = np.zeros((len(made.distinct), len(wanted.distinct), self._channels))
+        costs[..., MEMORY:] = self._local_bytes(flow.value, wanted)[:, None]
+        for i, source in enumerate(made.distinct):
+            for j, target in enumerate(wanted.distinct):
+                seconds = self.prices.reshard(source, target, size, is_background)
+                if source == target:
+                    costs[i, j] = 0
+                elif any(source.state(a) not in (None, target.state(a)) for a in flow.computed):
+                    costs[i, j, BLOCKING] = _AGAINST_A_PIN * seconds
+                else:
+                    costs[i, j, BACKGROUND if is_background else BLOCKING] = seconds
+        return costs
+
+    def _local_bytes(self, value: Value, layouts: "_Layouts") -> np.ndarray:
+        return np.array([self.prices.held(value, layout) for layout in layouts.distinct], float)
+
+
+@dataclass(frozen=True, eq=False)
+class _Layouts:
+    """A tensor's layout under each candidate, as a position among the distinct ones."""
+
+    distinct: list[Layout]
+    index: np.ndarray
+
+
+class _Choices(NamedTuple):
+    """A site under each of its node's candidates."""
+
+    strategies: list[Strategy]
+    inputs: list[_Layouts]
+    outputs: list[_Layouts]
+    # By the op's name and what is fused into it: [candidate, (work, exchanges)].
+    seconds: dict[Hashable, np.ndarray]
+
+
+@lru_cache(maxsize=16384)
+def _layouts(layouts: tuple[Layout, ...]) -> _Layouts:
+    distinct = list(dict.fromkeys(layouts))
+    return _Layouts(distinct, np.array([*map(distinct.index, layouts)]))
 
 
 def _allowed(node: Node, axis: int) -> list[int]:

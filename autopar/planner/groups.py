@@ -102,7 +102,7 @@ class Groups:
         if key not in self._tied:
             self._tied[key] = len(self.nodes)
             self.nodes.append(Node(site, choices))
-        member = Member(self._tied[key], tuple((option,) for option in choices))
+        member = Member(self._tied[key], _itself(choices))
         is_summed = any(isinstance(option.outputs[0], str) for option in choices if option.outputs)
         is_open = is_summed or bool(site.pinned) or bool(site.op and is_heavy(site.op))
         for index, value in enumerate(site.inputs):
@@ -155,7 +155,8 @@ class Groups:
         )
 
     def _follow_reader(self, site: Site) -> None:
-        for result, value in enumerate(site.outputs):
+        reduces = any(factor.reduce for factor in site.rule.factors.values())
+        for result, value in enumerate(() if reduces else site.outputs):
             for reader, index in self._readers[value]:
                 if reader in self.members and reader is not site:
                     node, options = self.members[reader]
@@ -198,3 +199,8 @@ def _before_reader(rule: Rule, index: int, states: Sequence[State], is_zero: boo
         return [option for option in rule.options if option.outputs[index] == state]
 
     return tuple((*options(state), rule.options[0]) for state in states)
+
+
+@lru_cache(maxsize=8192)
+def _itself(choices: Sequence[Option]) -> Following:
+    return tuple((option,) for option in choices)

@@ -36,10 +36,16 @@ class MeshSearch:
         self.axes = [axis for axis, size in enumerate(sizes) if size > 1]
         self._problems: dict[tuple[tuple[Candidate, ...], ...], Problem] = {}
 
-    def fastest(self) -> Placement:
-        """With no limit on memory. A large problem is solved an axis at a time, slowest first."""
-        start = Placement(self.formulation.start(), math.inf, math.inf, 1.0)
-        return self._descend(start, [*self.axes, *self.axes[-2::-1]], None)
+    def fastest(self, like: Placement | None = None, worth: float = math.inf) -> Placement:
+        """With no limit on memory. A large problem is solved an axis at a time, slowest first.
+
+        It starts from what a `like` mesh got, and stops early if that takes over `worth` seconds.
+        """
+        start = Placement(like.picks if like else self.formulation.start(), math.inf, math.inf, 1)
+        if like is None:
+            return self._descend(start, [*self.axes, *self.axes[-2::-1]], None)
+        first = self._descend(start, self.axes[-1:], None)
+        return first if first.seconds > worth else self._descend(first, self.axes[-2::-1], None)
 
     def within(self, limit: float, start: Placement) -> Placement:
         """The fastest that fits, or else the smallest."""
@@ -59,7 +65,7 @@ class MeshSearch:
 
     def _descend(self, placement: Placement, axes: Sequence[int], limit: float | None) -> Placement:
         joint = sum(len(node.choices) ** len(self.axes) for node in self.graph.groups.nodes)
-        if joint <= _JOINT_CANDIDATES or len(self.axes) == 1:
+        if axes and (joint <= _JOINT_CANDIDATES or len(self.axes) == 1):
             return self._improve(placement, self.axes, limit)
         for axis in axes:
             placement = self._improve(placement, [axis], limit)

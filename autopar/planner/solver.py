@@ -73,13 +73,13 @@ def solve(problem: Problem, memory_limit: float | None, seconds: float) -> Solut
     objective += _THRIFT * costs[:, MEMORY:].mean(axis=1) / room
     exposed = (1 - UNHIDDEN) * times[:, BACKGROUND] - problem.overlap * times[:, COMPUTE]
     # Two more variables: the background time that compute does not hide, and the overshoot.
-    dense, bounds = [[*exposed, -1, 0]], [0.0]
+    dense, bounds = [np.append(exposed, [-1, 0])], [0.0]
     if not problem.overlap:
         objective, dense, bounds = objective + exposed, [], []
     for held in costs[:, MEMORY:].T if memory_limit else ():
-        dense.append([*(held / room), 0, -1])
+        dense.append(np.append(held / room, [0, -1]))
         bounds.append(1)
-    rows, columns, signs = map(np.concatenate, zip(*matrix.entries))
+    rows, columns, signs = np.array(matrix.entries).T
     links = sparse.csr_array((signs, (rows, columns)), (len(matrix.lower), len(costs) + 2))
     constraints = [optimize.LinearConstraint(links, matrix.lower, matrix.upper)]
     if dense:
@@ -88,7 +88,7 @@ def solve(problem: Problem, memory_limit: float | None, seconds: float) -> Solut
     # The relaxation is mostly integral, and far quicker to solve.
     for integers in (0, binaries):
         result = optimize.milp(
-            [*objective, 1, _OVERSHOOT],
+            np.append(objective, [1, _OVERSHOOT]),
             integrality=np.arange(len(costs) + 2) < integers,
             constraints=constraints,
             options={"time_limit": seconds, "mip_rel_gap": _GAP},
@@ -106,7 +106,8 @@ class _Matrix:
 
     def __init__(self, problem: Problem) -> None:
         self.costs: list[np.ndarray] = []
-        self.entries: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        # The row, column and sign of each entry.
+        self.entries: list[tuple[int, int, int]] = []
         self.lower: list[float] = []
         self.upper: list[float] = []
         self._count = 0
@@ -129,12 +130,13 @@ class _Matrix:
 
     def _rows(self, added: np.ndarray, less: np.ndarray | None, lower: float, upper: float) -> None:
         """For each row i: lower <= sum(added[i]) - less[i] <= upper."""
-        rows = len(self.lower) + np.arange(len(added))
-        self.entries.append((rows.repeat(added.shape[1]), added.ravel(), np.ones(added.size)))
+        first = len(self.lower)
+        for row, columns in enumerate(added.tolist(), first):
+            self.entries += [(row, column, 1) for column in columns]
         if less is not None:
-            self.entries.append((rows, less, -np.ones(len(rows))))
-        self.lower += [lower] * len(rows)
-        self.upper += [upper] * len(rows)
+            self.entries += [(row, column, -1) for row, column in enumerate(less.tolist(), first)]
+        self.lower += [lower] * len(added)
+        self.upper += [upper] * len(added)
 
 
 def _terms(problem: Problem) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -145,8 +146,12 @@ class Workbench:
             params[index] = ParamLayout(
                 stored, update, grad if sketch.sums.get(index) else update, True
             )
-        rows = {search.layout(found, value).dims[0][:1] for value in sketch.batch}
-        data_axis = next(iter(rows.pop()), None) if len(rows) == 1 else None
+        # The batch arrives split on rows if half of it is wanted so.
+        by_rows: Counter[int] = Counter()
+        for value in sketch.batch:
+            by_rows.update(dict.fromkeys(search.layout(found, value).dims[0], value.size))
+        half = sum(value.size for value in sketch.batch) / 2
+        data_axis = min((axis for axis, size in by_rows.items() if size >= half), default=None)
         priced = sketch.price(mesh, self.cluster, params, data_axis, search.strategies(found))
         candidate = _candidate(mesh, config, sketch, params, data_axis, priced)
         return dataclasses.replace(candidate, gap=found.gap)

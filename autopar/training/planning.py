@@ -9,7 +9,8 @@ from typing import Any
 from rich.filesize import decimal
 
 from autopar.errors import AutoparError
-from autopar.planner.search import MeshSearch
+from autopar.planner.graph import Graph
+from autopar.planner.search import MeshSearch, Placement
 from autopar.program.recompute import has_blocks
 from autopar.sharding.mesh import ProcessMesh, describe
 from autopar.training.candidates import Candidate, Workbench, spread
@@ -19,7 +20,11 @@ from autopar.training.separability import scales_with_rows, why_inseparable
 
 BASELINES = {"data parallel": 0, "FSDP": 3}
 # The integer program's time is this close to the lowered program's.
-_SLACK = 1.05
+_SLACK = 1.02
+# A more intricate plan must promise this much...
+_WORTHWHILE = 1.02
+# ...and a mesh that starts out this much slower than the best is given up.
+_PROMISING = 1.15
 _TIGHTENINGS = 4
 # A pipeline can pay only if this share of the step goes to collectives.
 _PIPELINE_THRESHOLD = 0.1
@@ -93,7 +98,8 @@ class Planning:
             f"estimated {decimal(sum(memory.values()))}, on {describe(best.mesh)} with recompute="
             f"{best.config.recompute!r} and accumulate_steps={best.config.accumulate_steps}: "
             f"{', '.join(f'{what} {decimal(size)}' for size, what in uses)}. Use more devices, "
-            f"raise auto_config.memory_limit, {', or '.join(changes)}. {' '.join(self.advice)}".strip()
+            f"raise auto_config.memory_limit, {', or '.join(changes)}."
+            + "".join(f" {advice}" for advice in self.advice)
         )
 
     def _rank(self, candidate: Candidate) -> tuple[float, ...]:
@@ -139,19 +145,8 @@ class Planning:
                 return
             for count in steps[:3]:
                 # Nothing that recomputes can beat a plan that is already faster than its compute.
-                floor = min(
-                    (
-                        c.compute_seconds
-                        for c in self.found
-                        if c.config.recompute == config.recompute
-                    ),
-                    default=0,
-                )
-                if (
-                    floor >= self._to_beat
-                    or not self._has_time()
-                    or not self._may_accumulate(count)
-                ):
+                is_hopeless = self._least_compute(config) * _WORTHWHILE >= self._to_beat
+                if is_hopeless or not self._has_time() or not self._may_accumulate(count):
                     break
                 self._weigh(accumulating := _with(config, accumulate_steps=count))
                 if any(
@@ -201,28 +196,33 @@ class Planning:
 
     def _weigh(self, config: Config) -> None:
         self._weigh_baselines(config)
-        self._is_squeezed, slower, previous = False, 0, math.inf
-        squeezed = []
+        slower, least, squeezed = 0, math.inf, math.inf
+        previous: tuple[Graph, int, Placement] | None = None
         for mesh in self.meshes:
-            if slower >= 2 or not self._has_time():
+            floor = self._least_compute(config) * _WORTHWHILE * (previous is not None)
+            if slower >= 2 or self._to_beat <= floor or not self._has_time():
                 break
-            seconds, fits = self._weigh_mesh(mesh, config)
-            squeezed += [] if fits else [seconds]
+            graph, began = self.bench.sketch(mesh, config).graph, time.monotonic()
+            search = MeshSearch(graph, self.bench.cluster, tuple(mesh.shape), self._deadline)
+            like = previous[2] if previous and previous[:2] == (graph, mesh.ndim) else None
+            fastest = search.fastest(like, self._to_beat * _PROMISING)
+            if not self._fit(mesh, config, search, fastest):
+                squeezed = min(squeezed, fastest.seconds)
+            self.solve_seconds += time.monotonic() - began
             # More ways of splitting the model cost more traffic, so the times soon only rise.
-            slower = slower + 1 if seconds > previous * _SLACK and seconds > self._to_beat else 0
-            previous = min(previous, seconds) if mesh.ndim > 1 else previous
-        self._is_squeezed = (
-            min(squeezed, default=math.inf) < self._to_beat or self._to_beat == math.inf
-        )
+            slower = slower + 1 if fastest.seconds > max(least, self._to_beat) else 0
+            least = min(least, fastest.seconds) if mesh.ndim > 1 else least
+            previous = (graph, mesh.ndim, fastest)
+        self._has_time()
+        self._is_squeezed = squeezed < self._to_beat or self._to_beat == math.inf
 
-    def _weigh_mesh(self, mesh: ProcessMesh, config: Config) -> tuple[float, bool]:
-        """The least time with no limit on memory, and whether that plan fits."""
-        graph, began = self.bench.sketch(mesh, config).graph, time.monotonic()
-        search = MeshSearch(graph, self.bench.cluster, tuple(mesh.shape), self._deadline)
-        placement = fastest = search.fastest()
-        budget, fits = float(self.limit), fastest.memory <= self.limit
+    def _fit(
+        self, mesh: ProcessMesh, config: Config, search: MeshSearch, fastest: Placement
+    ) -> bool:
+        """Price the best placement within the limit. Return whether that is the `fastest`."""
+        placement, budget, fits = fastest, float(self.limit), fastest.memory <= self.limit
         for _ in range(_TIGHTENINGS):
-            if placement.memory > budget and placement.seconds <= self._to_beat * _SLACK:
+            if placement.memory > budget and placement.seconds < self._to_beat:
                 placement = search.within(budget, placement)
             if not placement.seconds < self._to_beat * _SLACK:
                 break
@@ -230,9 +230,11 @@ class Planning:
             if candidate.memory_bytes <= self.limit or placement.memory > budget:
                 break
             budget, fits = 0.99 * placement.memory * self.limit / candidate.memory_bytes, False
-        self.solve_seconds += time.monotonic() - began
-        self._has_time()
-        return fastest.seconds, fits
+        return fits
+
+    def _least_compute(self, config: Config) -> float:
+        like = (c for c in self.found if c.config.recompute == config.recompute)
+        return min((candidate.compute_seconds for candidate in like), default=0)
 
     def _weigh_baselines(self, config: Config) -> None:
         mesh = self.meshes[0]

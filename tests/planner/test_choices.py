@@ -1,0 +1,173 @@
+"""What the planner chooses for clusters that are not here."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+
+import autopar as ap
+from autopar.planner import search
+from benchmarks.hlo_traffic import traffic
+from support.unseen_models import Stack, abstract_stack, squared_error, stack
+
+ADAM = optax.adam(1e-3)
+
+
+def plan_for(case, cluster, *, limit=None, time_limit=600, mesh=None, optimizer=ADAM, **config):
+    config["auto_config"] = {"memory_limit": limit, "time_limit": time_limit}
+    arguments = {"cluster": cluster, "mesh": mesh, "config": config}
+    return ap.dry_run(case.model, optimizer, *case[1:], **arguments).plan
+
+
+def settings(plan):
+    return plan.recipe.config["recompute"], plan.recipe.config["accumulate_steps"]
+
+
+def test_a_tighter_limit_never_gives_a_larger_footprint_or_a_faster_step():
+    case = abstract_stack(6, 1024, 4096, 32, 512)
+    plans = [plan_for(case, "a100-4", mesh={"dp": 4})]
+    for share in (0.9, 0.75, 0.5, 0.3):
+        limit = int(share * plans[0].memory_bytes)
+        plans.append(plan_for(case, "a100-4", limit=limit, mesh={"dp": 4}))
+        assert plans[-1].memory_bytes <= min(limit, plans[-2].memory_bytes)
+        assert plans[-1].step_seconds >= 0.99 * plans[-2].step_seconds
+    assert settings(plans[0]) == ("none", 1) != settings(plans[-1])
+
+
+@pytest.mark.parametrize("rows", [64, 65536])
+def test_it_is_never_worse_than_the_manual_baselines(rows):
+    case = abstract_stack(6, 1024, 4096, rows)
+    plan = plan_for(case, "v5e-16")
+    for level, way in zip((0, 3), plan.search.alternatives, strict=True):
+        config = {"dp_config": {"sharding_level": level}}
+        manual = ap.dry_run(case.model, ADAM, *case[1:], cluster="v5e-16", config=config).plan
+        assert plan.step_seconds <= manual.step_seconds * (1 + 1e-9)
+        # The report's figures come from three of the six blocks.
+        assert way.traffic_bytes == pytest.approx(manual.traffic_bytes, rel=0.01)
+        assert way.step_seconds == pytest.approx(manual.step_seconds, rel=0.05)
+        assert way.memory_bytes == pytest.approx(manual.memory_bytes, rel=0.15)
+
+
+def test_tensor_parallelism_stays_inside_a_host():
+    plan = plan_for(abstract_stack(4, 4096, 16384, 32, 256), "h100-32", accumulate_steps=1)
+    assert plan.mesh.dim_names == ["dp", "mp"] and plan.mesh.shape[1] <= 8
+    assert plan.placements["blocks.2.up.kernel"][1] == ap.Shard(1)
+    assert plan.placements["blocks.2.down.kernel"][1] == ap.Shard(0)
+
+
+def test_a_pipeline_is_for_slow_links_only():
+    case = abstract_stack(4, 4096, 16384, 256, 256)
+    slow = ap.Cluster.named("h100-16", network_bandwidth=1e9)
+    plan = plan_for(case, slow)
+    assert plan.mesh.dim_names[0] == "pp" and plan.pipeline.microbatches > 1
+    assert plan.step_seconds < min(w.step_seconds for w in plan.search.alternatives[:2])
+    assert "stage 1" in repr(plan) and "stage 1: B of microbatch 0" in plan._repr_html_()
+    assert plan_for(case, "h100-16").pipeline is None
+
+
+def test_repeated_blocks_are_solved_once(monkeypatch):
+    sizes, solve = [], search.solve
+
+    def counting(problem, *args):
+        sizes[-1].append(sum(cost.size for cost in [*problem.nodes, *problem.pairs.values()]))
+        return solve(problem, *args)
+
+    monkeypatch.setattr(search, "solve", counting)
+    for layers in (4, 40):
+        sizes.append([])
+        plan = plan_for(abstract_stack(layers, 256, 1024, 64), "cpu-8", mesh={"mp": 8})
+    assert sizes[0] == sizes[1] != []
+    assert len({tuple(plan.placements[f"blocks.{i}.up.kernel"]) for i in range(40)}) == 1
+
+
+def test_at_the_time_limit_it_returns_the_best_so_far_and_its_gap():
+    plan = plan_for(abstract_stack(2, 1024, 4096, 64), "v5e-16", time_limit=1e-6)
+    assert plan.search.timed_out and 0 < plan.search.gap < 1
+    assert plan.step_seconds == pytest.approx(min(w.step_seconds for w in plan.search.alternatives))
+    assert "reached its time limit" in repr(plan)
+
+
+def test_when_nothing_fits_the_error_says_what_takes_the_room():
+    with pytest.raises(ap.AutoparError, match=r"No plan fits in 10\.0 MB") as error:
+        plan_for(abstract_stack(2, 1024, 4096, 64), "v5e-4", limit="10MB")
+    smallest = float(re.search(r"needs an estimated ([\d.]+) MB", str(error.value))[1])
+    # Weights, gradients and two moments, over four devices.
+    assert 0.75 < smallest / (4 * 4 * 4 * 1024 * 4096 / 4 / 1e6) < 1.5
+    assert "optimizer state 33.6 MB" in str(error.value) and "more devices" in str(error.value)
+
+
+class Normed(nnx.Module):
+    def __init__(self, extra):
+        self.stack, self.extra = Stack(2, 256, 1024), extra()
+
+    def __call__(self, x):
+        return self.extra(self.stack(x))
+
+
+def errors(model, batch):
+    return (model(batch["x"]) - batch["y"]) ** 2
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "extra", "reason"),
+    [
+        (squared_error, None, None),
+        (lambda m, b: errors(m, b).mean(), None, "plain scalar"),
+        (squared_error, lambda: nnx.BatchNorm(256, rngs=nnx.Rngs(0)), "BatchNorm"),
+        (squared_error, lambda: nnx.Dropout(0.1, rngs=nnx.Rngs(0)), "random numbers"),
+        (lambda m, b: ap.mean(jax.nn.softmax(errors(m, b), 0) ** 2), None, "other examples"),
+        (lambda m, b: ap.mean(errors(m, b) / len(b["x"])), None, "number of rows"),
+        (lambda m, b: ap.mean(errors(m, b).sum()), None, "number of rows"),
+    ],
+)
+def test_it_accumulates_only_where_the_result_stays_the_same(loss_fn, extra, reason):
+    case = abstract_stack(2, 256, 1024, 64, 1024)._replace(loss_fn=loss_fn)
+    case = case._replace(model=functools.partial(Normed, extra)) if extra else case
+    attempt = functools.partial(plan_for, case, "a100-2", limit="150MB", recompute="none")
+    if reason is None:
+        assert settings(attempt())[1] > 1
+    else:
+        with pytest.raises(ap.AutoparError, match=rf"accumulate_steps=\d+ would save.*{reason}"):
+            attempt()
+
+
+def test_a_dry_run_compiles_what_it_planned():
+    case = stack()
+    result = ap.dry_run(case.model, ADAM, *case[1:], cluster="cpu-8")
+    assert traffic(result.compile()["step"]).total() == pytest.approx(
+        result.plan.traffic_bytes, 0.1
+    )
+    with pytest.raises(ap.AutoparError, match="Only one TPU slice"):
+        ap.dry_run(case.model, ADAM, *case[1:], cluster="h100-2").compile()
+
+
+def test_a_dry_run_makes_no_weights():
+    before = sum(array.nbytes for array in jax.live_arrays())
+    config = {"dp_config": {"sharding_level": 3}}
+    case = abstract_stack(2, 2**14, 2**18, 512)
+    result = ap.dry_run(case.model, ADAM, *case[1:], cluster="v5p-512", config=config)
+    assert result.plan.mesh.shape == [256]
+    assert result.plan.memory["parameters"] == pytest.approx(4 * 2**34 / 256, rel=0.01)
+    assert sum(array.nbytes for array in jax.live_arrays()) < before + 2**20
+
+
+def test_clusters_are_named_detected_overridden_and_measured():
+    counts = {"v4-64": 32, "v5e-256": 256, "v5p-512": 256, "v6e-8": 8, "A100-8": 8, "h100-64": 64}
+    assert {name: ap.Cluster.named(name).devices for name in counts} == counts
+    here = ap.Cluster.detect(memory=123)
+    assert (here.chip, here.devices, here.memory) == ("cpu", 8, 123)
+    measured = here.measure()
+    assert measured.memory == 123 and measured.float32_flops != here.float32_flops
+    for make, message in [
+        (lambda: ap.Cluster.named("h100"), "names no cluster"),
+        (lambda: ap.Cluster.named("v5e-0"), "names no cluster"),
+        (lambda: ap.Cluster.named("v5e-8", flop=1), "flops"),
+        (lambda: ap.Cluster.named("v5e-8", flops=jnp.nan), "positive number"),
+        (lambda: ap.Cluster.named("v5e-16").measure(), "JAX has 8"),
+    ]:
+        with pytest.raises(ap.AutoparError, match=message):
+            make()

@@ -103,6 +103,7 @@ class _Stamper:
         for op, paths, guard in zip(survey.program.body, survey.paths, guard_ids(survey)):
             if any(survey.origins.get(value) and value.size > 1 for value in op.outputs):
                 self.pending.update(dict.fromkeys(op.outputs, op))
+                self.chunks.update(dict.fromkeys(op.outputs, max(map(self.earliest, op.inputs))))
                 continue
             floors = [*map(self.earliest, op.inputs), *(split.modules.get(p, 0) for p in paths)]
             chunk = max(split.guards.get(guard, 0), *floors)
@@ -115,9 +116,7 @@ class _Stamper:
     def earliest(self, value: Value) -> int:
         if value in self.chunks:
             return self.chunks[value]
-        inputs = self.pending[value].inputs if value in self.pending else ()
-        own = [self.homes[index] for index in self.survey.origins.get(value, ())]
-        return max([*own, *map(self.earliest, inputs)], default=0)
+        return max((self.homes[index] for index in self.survey.origins.get(value, ())), default=0)
 
     def read(self, value: Value, chunk: int) -> Value:
         if value in self.pieces:
@@ -176,12 +175,16 @@ def _homes(survey: Survey, by_op: Sequence[int], cuts: Sequence[Position]) -> li
         if trips:
             ends = [*trips, op.params["length"]]
             lengths = tuple(end - start for start, end in zip([0, *trips], ends))
-            for stack in survey.stacked(op):
-                for variable, dim in _sources(stack, 0, makers):
-                    if variable in survey.origins and variable.constant is None:
-                        chunks = tuple(range(chunk, chunk + len(lengths)))
-                        (origin,) = survey.origins[variable]
-                        homes.setdefault(origin, Home(chunks, Cut(dim, lengths)))
+            sources = [source for x in survey.stacked(op) for source in _sources(x, 0, makers)]
+            stacks = [(origin, dim) for x, dim in sources for origin in survey.origins.get(x, ())]
+            if not stacks:
+                raise AutoparError(
+                    f"The scan in {op.path or 'the model'} cannot be cut, as no dim of a parameter "
+                    "numbers its layers. Store them stacked, or cut before or after the scan."
+                )
+            chunks = tuple(range(chunk, chunk + len(lengths)))
+            for origin, dim in stacks:
+                homes.setdefault(origin, Home(chunks, Cut(dim, lengths)))
         for origin in survey.reads(op):
             homes.setdefault(origin, Home((chunk,)))
     return [homes.get(index, Home((0,))) for index in range(survey.weights)]

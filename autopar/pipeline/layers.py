@@ -1,7 +1,7 @@
 """A forward Program as a sequence of layers, each with an estimated cost."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -63,8 +63,13 @@ class Survey:
             return []
         return [value for value in op.inputs[carry_range(op).stop :] if self.origins.get(value)]
 
-    def layers(self, label: Callable[[int], str | None]) -> list[Layer]:
-        """The first call of each module that `label` finds. Each trip over a stack is a layer."""
+    def layers(
+        self, label: Callable[[int], str | None], single: Container[str] = ()
+    ) -> list[Layer]:
+        """The first call of each module that `label` finds for the op at an index.
+
+        Each trip over a stack is a layer, except inside the `single` modules.
+        """
         labelled = [
             (name, index)
             for index, op in enumerate(self.program.body)
@@ -79,7 +84,7 @@ class Survey:
                 inner = [
                     Position(index, trip)
                     for index in indices
-                    if self.stacked(self.program.body[index]) and not name[-1:].isdigit()
+                    if self.stacked(self.program.body[index]) and name not in single
                     for trip in range(1, self.program.body[index].params["length"])
                 ]
                 bounds = [Position(indices[0]), *inner, Position(indices[-1] + 1)]

@@ -5,7 +5,7 @@ seem to be all of them, since a region's gradient divides by the size of every d
 and keeps its residuals once for each device.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,15 @@ from autopar.pipeline.tasks import PlainFunction
 from autopar.program.evaluation import evaluate
 from autopar.program.ir import Op, Program, Value
 from autopar.program.tracing import program_of
+
+# A region is traced again without JAX's record of what varies, which these primitives insist on.
+_UNCHECKED: dict[str, Callable[..., Any]] = {
+    "pvary": lambda *xs, **_: xs,
+    "psum_invariant": lambda *xs, axes, **_: jax.lax.psum(xs, axes),
+    "all_gather_invariant": lambda *xs, axis_name, all_gather_dimension, tiled, **_: (
+        jax.lax.all_gather(xs, axis_name, axis=all_gather_dimension, tiled=tiled)
+    ),
+}
 
 
 def check_regions(forward_ops: Iterable[Op], mesh_dim: str) -> None:
@@ -68,6 +77,8 @@ def _without_meshes(level: Program) -> Program:
         return Value(value.aval, np.array(value.constant, value.aval.dtype))
 
     def bare(op: Op) -> Op:
+        if op.name in _UNCHECKED:
+            op = op.replace(primitive=PlainFunction(_UNCHECKED[op.name]))
         params = {
             key: None if isinstance(value, jax.sharding.NamedSharding) else value
             for key, value in op.params.items()

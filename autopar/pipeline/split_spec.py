@@ -87,28 +87,24 @@ def _check_enough(layers: Sequence[Layer], chunks: int, subject: str) -> None:
 
 
 def _named_layers(survey: Survey, names: Sequence[str], modules: Sequence[str]) -> list[Layer]:
-    patterns = [re.compile(rf"{re.escape(name)}([._]\d+)?(?=\.|$)") for name in names]
+    patterns = [re.compile(rf"{re.escape(name)}(?:[._]\d+)?(?=\.|$)") for name in names]
     for name, pattern in zip(names, patterns):
         if not any(map(pattern.match, itertools.chain(*survey.paths))):
-            lists = dict.fromkeys(re.sub(r"[._]\d+(\..*)?$", "", path) for path in modules if path)
+            known = dict.fromkeys(re.sub(r"[._]\d+(\..*)?$", "", path) for path in modules if path)
             raise AutoparError(
                 f"pp_config.split_spec names {name!r}, which matches no layers that loss_fn calls. "
-                f"{suggest(name, lists)}"
+                f"{suggest(name, known)}"
             )
 
-    def label(index: int) -> str | None:
-        found = [m for path in survey.paths[index] for p in patterns if (m := p.match(path))]
-        numbered = [m for m in found if m[1]]
-        # The list's own ops, between its layers, are no layer.
-        lone = [m for m in found if m[0] not in containers]
-        return next((m[0] for m in numbered + lone), None)
-
-    containers = {
-        name
-        for name, pattern in zip(names, patterns)
-        if any((m := pattern.match(path)) and m[1] for path in itertools.chain(*survey.paths))
-    }
-    return survey.layers(label)
+    found = [
+        [(name, m[0]) for path in paths for name, p in zip(names, patterns) if (m := p.match(path))]
+        for paths in survey.paths
+    ]
+    numbered = {layer: name for pairs in found for name, layer in pairs if layer != name}
+    # A list's own ops, between its layers, are no layer.
+    lists = set(numbered.values())
+    labels = [next((layer for _, layer in pairs if layer not in lists), None) for pairs in found]
+    return survey.layers(labels.__getitem__, numbered)
 
 
 def _at_points(

@@ -47,7 +47,7 @@ class StageCosts:
         return found
 
     def temporaries(self, stage: int) -> dict[str, int]:
-        """What a stage holds beyond the step's inputs when it is fullest, by what takes the room."""
+        """The most that a stage holds beyond the step's inputs, by what takes the room."""
         live: dict[int, tuple[str, int]] = {}
         held: collections.Counter[str] = collections.Counter()
         peak = held.copy()

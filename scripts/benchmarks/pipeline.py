@@ -62,7 +62,7 @@ def llama_trainer(width: int, seq: int, stages: int, mode: str, microbatches: in
 
 
 def live_activation_bytes(mode: str, microbatches: int) -> int:
-    """The most that JAX holds in floats on the first stage, beyond what it holds as a loop starts."""
+    """The most floats that JAX holds on the first stage, beyond those before the first forward."""
     trainer, batch = llama_trainer(32, 32, 2, mode, microbatches)
     launch, device, held = StageRunner.launch, jax.devices()[0], []
 
@@ -129,7 +129,7 @@ def run_rank(width: int, steps: int) -> None:
     stages = comm.init_parallel_env().size()
     found = {"step": step_seconds(width, SEQ, stages, steps)}
     if stages > 1:
-        # The same tasks, arrays and transfers with next to no arithmetic: a bound on the host's cost.
+        # The same tasks and transfers with next to no arithmetic bound the host's cost.
         found["dispatch"] = step_seconds(8, 2, stages, steps)
     if comm.get_rank() == 0:
         print(json.dumps(found))

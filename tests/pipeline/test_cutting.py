@@ -91,7 +91,7 @@ def test_guards_mark_chunks():
         ap.AutoparError, match=r"marks 3 chunks \[0, 1, 2\], but the pipeline has 2"
     ):
         plan_of(Tiny(3), piped(None), loss=guarded(0, 1, 2))
-    with pytest.raises(ap.AutoparError, match="blocks.1.norm, reads a result of a later chunk"):
+    with pytest.raises(ap.AutoparError, match=r"blocks\.1\.norm, reads a result of a later chunk"):
         plan_of(Tiny(3), piped(None), loss=guarded(1, 0, 1))
 
 

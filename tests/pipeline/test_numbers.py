@@ -182,6 +182,18 @@ def test_scanned_stacks(layers, sizes, settings, optimizer):
         ]
 
 
+@pytest.mark.slow
+def test_an_optimizer_with_a_random_key_and_copies_of_the_weights():
+    def optimizer():
+        noisy = optax.chain(optax.add_noise(1e-4, 0.5, jax.random.key(1)), optax.sgd(0.1))
+        return optax.contrib.schedule_free(noisy, 0.1)
+
+    model = Stacked(3)
+    trainer = make(model, mesh_of(pp=2), piped(microbatches=1), optimizer())
+    trainer.state = trainer.state
+    assert_same_run(trainer, BATCHES, train_nnx(model, plain_loss, optimizer(), BATCHES))
+
+
 def test_a_linen_model_born_on_its_stages():
     trainer = make(LinenStacks(), mesh_of(pp=3), piped(["h", "stack"]))
     variables = jax.device_get(trainer.export())

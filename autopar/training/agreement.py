@@ -12,11 +12,22 @@ from autopar.comm.agreement import on_each, on_first
 from autopar.comm.meeting import name_ranks
 from autopar.errors import AutoparError
 from autopar.program.ir import Program
+from autopar.training.pieces import Piece
 
 
 def decided_once(decide: Callable[[], str]) -> str:
     """What `decide` returns in process 0. A search with a time limit would differ in each."""
     return on_first("parallelize(...)", decide)
+
+
+def agreed_step(call: str, pieces: Sequence[Piece]) -> int:
+    """The state's step, which is its first leaf, and which a process need not hold."""
+
+    def own() -> int | None:
+        held = (p.array for p in pieces if p.leaf == 0 and p.array.sharding.addressable_devices)
+        return next((int(array.addressable_data(0)) for array in held), None)
+
+    return next(step for step in on_each(call, own) if step is not None)
 
 
 def start_together(name: str, program: Program, args: Sequence[Any]) -> None:

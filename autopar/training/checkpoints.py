@@ -13,11 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from autopar.comm.agreement import on_each, on_first
 from autopar.errors import AutoparError
 from autopar.training import checkpoint_folders as folders
+from autopar.training.agreement import agreed_step
 from autopar.training.pieces import HostLeaf, Leaf, Piece, fill, leaves_of, to_host
 from autopar.training.state import TrainState
 
@@ -46,8 +48,7 @@ def save(
         raise AutoparError(f"extra must be something that JSON can hold: {error}.") from None
     # Orbax cannot store an array without elements.
     leaves = [host for host in to_host(leaves_of(shapes), pieces) if host.boxes]
-    steps = on_each("save(...)", lambda: _step_of(leaves))
-    step = next(step for step in steps if step is not None)
+    step = agreed_step("save(...)", pieces)
     with _writing(root):
         folder = root / on_first("save(...)", lambda: folders.begin(root, step).name)
     _pending.append(_writer().submit(_write, folder, step, leaves, keep, extra))
@@ -90,11 +91,6 @@ def restore(
     return arrays, Restored(**manifest)
 
 
-def _step_of(leaves: Sequence[HostLeaf]) -> int | None:
-    block = next(host for host in leaves if host.leaf.name == "step").blocks.get(())
-    return None if block is None else int(block)
-
-
 def _write(
     folder: Path, step: int, leaves: Sequence[HostLeaf], keep: int | None, extra: Any
 ) -> None:
@@ -118,7 +114,9 @@ def _write(
             on_each(f"save(step {step})", write_share, channel=_BACKGROUND)
             on_first(f"save(step {step})", commit, channel=_BACKGROUND)
     except AutoparError:
-        shutil.rmtree(folder, ignore_errors=True)  # the disk may be full
+        # The disk may be full. Another process cannot know that process 0 is not committing.
+        if jax.process_index() == 0:
+            shutil.rmtree(folder, ignore_errors=True)
         raise
 
 

@@ -85,11 +85,13 @@ class _Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        if not isinstance(self._batches, Iterator):
-            return _agreed(self._read(), self._is_split)
         # What was read ahead of an iterator cannot be read again, so a second loop goes on with it.
+        is_spent_by_reading = isinstance(self._batches, Iterator)
+        return self if is_spent_by_reading else _agreed(self._read(), self._is_split)
+
+    def __next__(self) -> Any:
         self._current = self._current or _agreed(self._read(), self._is_split)
-        return self._current
+        return next(self._current)
 
     def _read(self) -> Generator["_Batch", None, None]:
         shardings, is_split = self._shardings, self._is_split

@@ -12,7 +12,7 @@ from autopar.errors import AutoparError
 from autopar.plan.report import Plan
 from autopar.sharding.dispatch import no_ambient_mesh
 from autopar.training import checkpoints
-from autopar.training.agreement import start_together
+from autopar.training.agreement import agreed_step, start_together
 from autopar.training.arguments import split_arguments
 from autopar.training.batches import BatchType, inspect_batch
 from autopar.training.evaluation import combine
@@ -190,7 +190,8 @@ class Trainer:
         """
         self._take(loaded(mapping, self._shapes, self._pieces()))
         optimizer, shapes = self._programs.update.optimizer, self._shapes
-        if copies_weights(optimizer, shapes.params) and self.state.step == 0:
+        is_new = agreed_step("load_weights(...)", self._pieces()) == 0
+        if is_new and copies_weights(optimizer, shapes.params):
             params = jax.tree.structure(shapes.params).unflatten(self.params.values())
             with no_ambient_mesh():
                 fresh = jax.tree.map(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from autopar.errors import AutoparError, suggest
+from autopar.sharding.tensors import unshard
 from autopar.training.pieces import Leaf, Piece, fill, leaves_of
 from autopar.training.state import TrainState
 
@@ -32,6 +33,9 @@ def loaded(mapping: Mapping[str, Any], shapes: TrainState, pieces: Sequence[Piec
     for path, source in mapping.items():
         leaf = leaves[weights[path]]
         _check(source, leaf)
+        if isinstance(source, jax.Array):
+            # Slicing it would compile, and processes would disagree on the slice.
+            source = np.asarray(source if source.is_fully_addressable else unshard(source))
         for index, piece in enumerate(pieces):
             if piece.leaf == weights[path]:
                 arrays[index] = fill(piece, leaf.shape, source)

@@ -66,6 +66,12 @@ def checks(folder, rank):
         trainers["mp_across"].restore(folder / "from_1")
         return float(trainers["mp_across"].evaluate([batch(0), batch(1)]).loss)
 
+    def loaded():
+        other = trainers["mp_across"]
+        other.load_weights(trainer.params)
+        pair = (np.asarray(ap.unshard(each.params["down.kernel"])) for each in (trainer, other))
+        return np.array_equal(*pair)
+
     def failed_write():
         full = OSError(errno.ENOSPC, "No space left on device")
         write = full if rank == 1 else checkpoint_arrays.write_blocks
@@ -79,7 +85,7 @@ def checks(folder, rank):
         shapes = TrainState(np.int32(7), {"w": whole}, None, None, None)
 
         def piece(leaf, values, owner, *region):
-            where = jax.sharding.SingleDeviceSharding(jax.local_devices(owner)[0])
+            where = ap.to_named_sharding(ap.ProcessMesh([4 * owner]), [ap.Replicate()], values.ndim)
             absent = jax.ShapeDtypeStruct(values.shape, values.dtype, sharding=where)
             return Piece(leaf, jax.device_put(values, where) if owner == rank else absent, region)
 
@@ -103,6 +109,7 @@ def checks(folder, rank):
 
     yield "resumed", resumed
     yield "restored", restored
+    yield "loaded", loaded
     yield "failed_write", failed_write
     yield "not_shared", lambda: (trainer.save(folder / f"private_{rank}"), trainer.wait())
     yield "stages", stages

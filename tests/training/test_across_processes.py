@@ -64,6 +64,10 @@ def test_checkpoints_move_between_process_counts(ranks, alone, folder):
     assert os.listdir(folder / "from_2") == ["4"]
 
 
+def test_weights_that_span_the_processes_load_into_another_plan(ranks):
+    assert [rank["loaded"] for rank in ranks] == [True, True]
+
+
 def test_a_piece_that_lives_in_one_process_is_saved(ranks):
     assert [rank["stages"] for rank in ranks] == [[0, 1, 2], list(range(3, 15))]
 

@@ -82,7 +82,7 @@ def test_an_error_comes_after_the_batches_before_it():
         yield np.zeros(8)
         raise KeyError("label")
 
-    batches = iter(ap.shard_dataloader(failing(), MESH))
+    batches = ap.shard_dataloader(failing(), MESH)
     next(batches)
     with pytest.raises(KeyError, match="label"):
         next(batches)

@@ -104,7 +104,7 @@ def spec_of(aval: Any, layout: Layout, mesh: MeshLike) -> DistTensorSpec:
 
 
 def _integers(name: str, values: Any, lowest: int) -> list[int]:
-    items = list(values) if isinstance(values, Iterable) else [None]
+    items: list[Any] = list(values) if isinstance(values, Iterable) else [None]
     if not all(isinstance(item, Integral) and int(item) >= lowest for item in items):
         raise AutoparError(f"{name} is a list of integers from {lowest} up, not {values!r}.")
     return [int(item) for item in items]

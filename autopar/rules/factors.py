@@ -155,7 +155,7 @@ class Rule:
     def allows(self, options: Sequence[Option], sizes: Sizes) -> bool:
         """Whether these options, one per mesh axis, are sound together."""
         ways: dict[str, int] = {}
-        pending = set()
+        pending: set[str] = set()
         for option, size in zip(options, sizes):
             if option.factor is not None:
                 ways[option.factor] = ways.get(option.factor, 1) * size

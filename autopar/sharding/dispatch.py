@@ -4,12 +4,13 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import jax
 
 # The CPU backend of jax 0.10 deadlocks once about 32 multi-device calls are queued.
 MAX_IN_FLIGHT = 8
-_in_flight: deque[jax.Array] = deque()
+_in_flight: deque[Any] = deque()
 _lock = threading.Lock()
 
 

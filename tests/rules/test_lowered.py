@@ -37,8 +37,7 @@ def each_split(example):
 
 def cases():
     for example in all_examples():
-        # JAX cannot compile mulhi for several devices, and sends a callback's result from one.
-        if example.primitive != "mulhi" and "callback" not in example.primitive:
+        if "callback" not in example.primitive:  # JAX broadcasts their results from one device
             is_quick = example.primitive in ("fft", "top_k", "lu") or "batched" in example.id
             yield pytest.param(example, marks=() if is_quick else pytest.mark.slow, id=example.id)
 

@@ -85,12 +85,15 @@ class Example:
 @cache
 def primitives():
     """Every primitive that JAX, or whatever else is imported, has defined, by name."""
-    return {obj.name: obj for obj in gc.get_objects() if _is_primitive(obj)}
+    found = {obj.name: obj for obj in gc.get_objects() if _is_primitive(obj)}
+    if jax.__version_info__ < (0, 12, 1):
+        del found["mulhi"]  # which it cannot compile for several devices at all
+    return found
 
 
 @cache
 def all_examples():
-    """The examples in support/rule_examples/ whose primitives this JAX has."""
+    """The examples in support/rule_examples/ whose primitives this JAX can run."""
     package = importlib.import_module("support.rule_examples")
     names = [f"{package.__name__}.{found.name}" for found in pkgutil.iter_modules(package.__path__)]
     examples = [example for name in names for example in importlib.import_module(name).EXAMPLES]

@@ -1,5 +1,6 @@
 """Between Hugging Face's `config.json` and the configs of our models."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -22,6 +23,7 @@ _LLAMA = {
     "num_key_value_heads": None,
     "rms_norm_eps": 1e-6,
     "rope_theta": 10_000.0,
+    "rope_scaling": None,
     "initializer_range": 0.02,
     "tie_word_embeddings": False,
 }
@@ -43,6 +45,7 @@ _LLAMA_FEATURES: dict[str, list[Any]] = {
     "mlp_bias": [False],
     "attention_dropout": [0, None],
     "sliding_window": [None],
+    "num_local_experts": [None, 0],
     "rope_interleaved": [False],
     "partial_rotary_factor": [1, None],
 }
@@ -80,7 +83,9 @@ def to_published(config: DecoderConfig) -> dict[str, Any]:
         )
     else:
         kind, architecture, keys = "llama", "LlamaForCausalLM", _LLAMA
-    values = {key: value for key in keys if (value := getattr(config, key)) is not None}
+    values = {k: v for k, v in dataclasses.asdict(config).items() if k in keys and v is not None}
+    if "rope_scaling" in values:
+        values["rope_scaling"]["rope_type"] = "llama3"
     # Without these, transformers would take the ids of another vocabulary.
     no_tokens = {"bos_token_id": None, "eos_token_id": None}
     return {"model_type": kind, "architectures": [architecture], **values, **no_tokens}
@@ -93,8 +98,9 @@ def _rope(published: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(rope, dict):
         raise AutoparError(f"{key} is {json.dumps(rope):.80}. Give an object.")
     label, kind = f"{key}.rope_type", rope.get("rope_type", rope.get("type", "default"))
-    _check_features({label: kind}, {label: ["default"]})
-    return {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    _check_features({label: kind}, {label: ["default", "llama3"]})
+    moved = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    return {**moved, "rope_scaling": rope if kind == "llama3" else None}
 
 
 def _check_features(values: Mapping[str, Any], implemented: Mapping[str, list[Any]]) -> None:
@@ -114,4 +120,5 @@ def _validated(kind: Any, defaults: Mapping[str, Any], values: Mapping[str, Any]
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
-        raise AutoparError(f"{key} is {first['input']!r:.80}. {first['msg']}.") from None
+        found = "missing" if first["type"] == "missing" else f"{first['input']!r:.80}"
+        raise AutoparError(f"{key} is {found}. {first['msg']}.") from None

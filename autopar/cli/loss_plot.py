@@ -19,14 +19,15 @@ def plot_as_text(curves: Curves, columns: int) -> str:
     import plotille
 
     figure = plotille.Figure()
-    figure.width, figure.height = min(max((columns - _MARGIN) // 10, 1), 8) * 10, 12
+    ticks = min(max((columns - _MARGIN) // 10, 1), 8)
+    figure.width, figure.height = ticks * 10, 12
     figure.with_colors = figure.origin = False
     figure.x_label, figure.y_label = "step", "loss"
     figure.register_label_formatter(
         float, lambda value, chars, delta, left=False: f"{value:{'<' if left else '>'}{chars}.4g}"
     )
     last = max(max(curve, default=0) for curve in curves.values())
-    figure.set_x_limits(0, last + max(last / figure.width, 1e-3))
+    figure.set_x_limits(0, ticks * (int(last * 1.02) // ticks + 1))  # whole steps at each tick
     # The library leaves out a point that lies on the upper limit.
     values = [value for curve in curves.values() for value in curve.values()]
     room = (max(values) - min(values)) / 50 or abs(values[0]) / 50 or 1

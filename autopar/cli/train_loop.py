@@ -58,7 +58,8 @@ def train(config: RunConfig) -> int:
             progress.say(f"Step {state.step} is saved in {directory}.")
         if status == 0:
             if config.export is not None:
-                tokenizer = None if config.data.tokenizer == BYTES else config.data.tokenizer
+                is_other = config.data.tokenizer not in (BYTES, config.model.pretrained)
+                tokenizer = config.data.tokenizer if is_other else None
                 save_pretrained(trainer, config.export, like=like, tokenizer=tokenizer)
                 progress.say(f"The model is exported to {config.export}.")
             progress.plot()

@@ -4,6 +4,7 @@ import dataclasses
 
 from autopar.errors import AutoparError
 from autopar.models.config_checks import check_multiple, check_positive, check_rate
+from autopar.models.llama.rotary import RopeScaling
 
 EXPERTS_PER_TOKEN = 2
 
@@ -20,6 +21,7 @@ class LlamaConfig:
     num_key_value_heads: int | None = None  # None: as many as the attention heads
     rms_norm_eps: float = 1e-5
     rope_theta: float = 10_000.0
+    rope_scaling: RopeScaling | None = None
     initializer_range: float = 0.02
     tie_word_embeddings: bool = False
     dropout: float = 0.0  # on each branch, before it joins the residual stream

@@ -98,7 +98,7 @@ def test_recomputation_and_microbatches_add_nothing_to_the_flops():
 def test_the_plot_fits_the_terminal_and_marks_each_evaluation(curves):
     lines = plot_as_text(curves, 80).splitlines()
     assert max(map(len, lines)) <= 80
-    assert sum(line.count("o") for line in lines if "\u2800" in line) == len(curves["eval_loss"])
+    assert sum(line.count("o") for line in lines if " | " in line) == len(curves["eval_loss"])
 
 
 @pytest.mark.slow

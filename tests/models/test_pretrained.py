@@ -10,8 +10,8 @@ import optax
 import pytest
 
 import autopar as ap
-from autopar.models import from_pretrained, gpt2_plan, llama_plan
-from support.published import DATA, assert_recorded_logits, edited, ids_of, tensors_in
+from autopar.models import from_pretrained, gpt2_plan, llama_plan, save_pretrained
+from support.published import DATA, RECORDS, assert_recorded_logits, edited, ids_of, tensors_in
 
 SGD = optax.sgd(0.1)
 LEVEL_3 = {"dp_config": {"sharding_level": 3}}
@@ -42,6 +42,14 @@ def test_split_unevenly_it_gives_the_logits_of_transformers(name, options):
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_it_needs_no_loss_batch_or_plan(name):
     assert_recorded_logits(ap.parallelize(from_pretrained(str(DATA / name)), SGD), name, 2e-5)
+
+
+def test_the_rope_scaling_of_llama_3_is_applied_and_exported(tmp_path):
+    model = from_pretrained(edited("llama", tmp_path / "in", config=RECORDS["llama3"]["config"]))
+    trainer = ap.parallelize(model, SGD)
+    assert_recorded_logits(trainer, "llama3", 2e-5)
+    save_pretrained(trainer, tmp_path / "out", like=model.config)
+    assert from_pretrained(tmp_path / "out").config == model.config
 
 
 def test_each_read_of_a_file_is_one_devices_shard():
@@ -125,6 +133,8 @@ def test_a_wrong_tensor_is_refused_by_name(tmp_path, name, tensors, message):
         ("llama", {"rope_scaling": {"type": "linear"}}, 'rope_scaling.rope_type is "linear"'),
         ("llama", {"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters.rope_type"),
         ("llama", {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling.factor is missing"),
+        ("llama", {"num_local_experts": 8}, "num_local_experts"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"attention_bias": True}, "attention_bias"),
         ("llama", {"head_dim": 8}, "head_dim is 8"),

@@ -18,6 +18,9 @@ TINY = {
         **{"bos_token_id": 0, "eos_token_id": 0},
     ),
 }
+# One of a head's two frequencies is slowed in full, and the other in part.
+LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 50.0, "factor": 4.0, "low_freq_factor": 1.0}
+LLAMA3_ROPE |= {"high_freq_factor": 8.0, "original_max_position_embeddings": 32}
 
 
 def record(model, ids, stride):
@@ -41,6 +44,9 @@ def main():
             weight.add_(0.3 * torch.randn_like(weight))  # Norms and biases must matter too.
         model.save_pretrained(HERE / name, max_shard_size="20KB" if name == "llama" else "1GB")
         records[name] = record(model, torch.randint(37, (8,)).tolist(), 1)
+    config = {"rope_parameters": LLAMA3_ROPE}
+    model = transformers.AutoModelForCausalLM.from_pretrained(HERE / "llama", **config)
+    records["llama3"] = {"config": config, **record(model, records["llama"]["ids"], 1)}
     for name in ("HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"):
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         ids = transformers.AutoTokenizer.from_pretrained(name)(TEXT).input_ids

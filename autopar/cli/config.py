@@ -83,6 +83,7 @@ class RunConfig(_Section, frozen=True):
     checkpoint: CheckpointSection = CheckpointSection()
     mesh: dict[str, int] | None = None
     parallel: dict[str, Any] | None = None
+    plan: str | None = None
     steps: PositiveInt = 100
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
     eval_every: NonNegativeInt = 0

@@ -24,6 +24,7 @@ def parallelize_arguments(config: RunConfig, data: Data) -> dict[str, Any]:
         "example_batch": read(next(data.training_rows(config.seed))),
         "model": model,
         "mesh": config.mesh,
+        "plan": config.plan,
         "seed": config.seed,
     }
 

@@ -57,6 +57,8 @@ def with_options(
             raise AutoparError(f"Unknown key '{section}.{name}'. {hint}")
         if isinstance(named.get(name), float) and isinstance(value, str):
             raise AutoparError(f"{section}.{name} is {value!r}. Give a number.")
+        if isinstance(named.get(name), bool) and isinstance(value, str):
+            raise AutoparError(f"{section}.{name} is {value!r}. Give true or false, unquoted.")
     for name, default in named.items():
         if default is inspect.Parameter.empty and name not in options:
             raise AutoparError(f"{section}.{name} is missing. Add it.")

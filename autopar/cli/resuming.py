@@ -11,6 +11,10 @@ from autopar.comm.agreement import on_first
 from autopar.errors import AutoparError
 
 
+class Diverged(AutoparError):
+    """Raised at the same step in every process."""
+
+
 class RunState:
     """How far a run has come. Without a directory, nothing is saved or restored."""
 
@@ -70,7 +74,7 @@ class RunState:
 
 def check_finite(loss: float, subject: str) -> None:
     if not math.isfinite(loss):
-        raise AutoparError(
+        raise Diverged(
             f"{subject} is {loss}, so the run stopped. Try a lower optimizer.learning_rate, "
             "or set optimizer.clip_norm; if it is early, check the data and the loss function."
         )

@@ -1,6 +1,7 @@
 """From text to tokens, as bytes or by a published tokenizer."""
 
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,8 +40,7 @@ class PublishedTokenizer:
                 f"has one, or to {BYTES}."
             ) from None
         self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
-        end = read_json(folder / CONFIG).get("eos_token_id") if (folder / CONFIG).exists() else None
-        self._end = np.ravel([] if end is None else end)[:1].astype(np.int64)
+        self._end = _end_of_text(folder / CONFIG, self.vocab_size)
 
     def lines(self, pieces: Iterable[str]) -> Iterator[np.ndarray]:
         """One running text. It is read in blocks, since a token may span the end of a line."""
@@ -59,6 +59,18 @@ class PublishedTokenizer:
 
 def load_tokenizer(source: str | None) -> ByteTokenizer | PublishedTokenizer:
     return ByteTokenizer() if source is None or source == BYTES else PublishedTokenizer(source)
+
+
+def _end_of_text(config: Path, vocab_size: int) -> np.ndarray:
+    """One token, or none."""
+    given = read_json(config).get("eos_token_id") if config.exists() else None
+    ids = [] if given is None else given[:1] if isinstance(given, list) else [given]
+    if any(not isinstance(token, int) or not 0 <= token < vocab_size for token in ids):
+        raise AutoparError(
+            f"{config}: eos_token_id is {given!r:.40}, which is none of the tokenizer's "
+            f"{vocab_size} tokens. Correct it."
+        )
+    return np.array(ids, np.int64)
 
 
 def _ready(tokenizer: Any) -> Any:

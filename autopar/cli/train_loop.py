@@ -19,7 +19,7 @@ from autopar.cli.devices import describe_devices, start_devices
 from autopar.cli.job import parallelize_arguments
 from autopar.cli.model_section import exported_like
 from autopar.cli.progress import Progress, open_progress
-from autopar.cli.resuming import RunState, check_finite
+from autopar.cli.resuming import Diverged, RunState, check_finite
 from autopar.cli.speed import Speedometer
 from autopar.cli.termination import Terminated, deferred_sigterm
 from autopar.cli.tokenizing import BYTES
@@ -35,9 +35,7 @@ def train(config: RunConfig) -> int:
         progress = stack.enter_context(open_progress(config, silent=silent))
         progress.say(describe_devices())
         arguments = parallelize_arguments(config, data)
-        if config.export is not None:
-            like = exported_like(config.model, arguments["model"])
-            check_export(Path(config.export), like)
+        export = _prepare_export(config, arguments["model"], progress)
         trainer = ap.parallelize(**arguments)
         progress.say(trainer.plan)
         state, directory = RunState(trainer, config), config.checkpoint.directory
@@ -46,9 +44,11 @@ def train(config: RunConfig) -> int:
             progress.resume(state.step)
         check = stack.enter_context(deferred_sigterm()) if directory else lambda: None
         status = 0
-        stack.callback(trainer.wait)  # A run that fails still finishes its last checkpoint.
         try:
             _Loop(trainer, config, data, progress, state, check).run()
+        except Diverged:
+            trainer.wait()  # The last good checkpoint may still be on its way.
+            raise
         except Terminated:
             progress.say("Stopping on SIGTERM.")
             status = 128 + signal.SIGTERM
@@ -57,13 +57,26 @@ def train(config: RunConfig) -> int:
         if directory and state.step:
             progress.say(f"Step {state.step} is saved in {directory}.")
         if status == 0:
-            if config.export is not None:
-                is_other = config.data.tokenizer not in (BYTES, config.model.pretrained)
-                tokenizer = config.data.tokenizer if is_other else None
-                save_pretrained(trainer, config.export, like=like, tokenizer=tokenizer)
-                progress.say(f"The model is exported to {config.export}.")
+            export(trainer)
             progress.plot()
         return status
+
+
+def _prepare_export(
+    config: RunConfig, model: Any, progress: Progress
+) -> Callable[[ap.Trainer], None]:
+    """Refuses now what would otherwise fail after the last step."""
+    if (folder := config.export) is None:
+        return lambda trainer: None
+    like, tokenizer = exported_like(config.model, model), config.data.tokenizer
+    check_export(Path(folder), like)
+
+    def export(trainer: ap.Trainer) -> None:
+        is_other = tokenizer not in (BYTES, config.model.pretrained)
+        save_pretrained(trainer, folder, like=like, tokenizer=tokenizer if is_other else None)
+        progress.say(f"The model is exported to {folder}.")
+
+    return export
 
 
 @dataclass

@@ -107,6 +107,12 @@ def test_a_published_tokenizer_marks_documents_and_cuts_nothing(
     assert [row["ids"][0], *row["labels"][row["mask"] > 0]] == tokens
 
 
+def test_an_end_token_outside_the_vocabulary_is_refused(tmp_path):
+    (add_tokenizer(tmp_path, []) / "config.json").write_text('{"eos_token_id": 258}')
+    with pytest.raises(AutoparError, match=r"config.json: eos_token_id is 258"):
+        tokenizing.load_tokenizer(str(tmp_path))
+
+
 def test_a_folder_with_no_tokenizer_is_refused(tmp_path):
     message = r"Cannot read tokenizer.json of .*data.tokenizer"
     with (

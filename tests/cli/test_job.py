@@ -59,6 +59,11 @@ def test_the_optimizer_follows_its_section(options, rates):
         (["model.hidden_size=100"], r"multiple of num_attention_heads"),
         (["optimizer.name=adamww"], r"Optax has no 'adamww'.*'adamw'"),
         (["optimizer.learningrate=1"], r"Unknown key 'optimizer.learningrate'.*'learning_rate'"),
+        (["optimizer.nesterov='false'"], r"optimizer.nesterov is 'false'. Give true or false"),
+        (
+            ["model={pretrained: ./a, scan_layer: true}", "data.tokenizer=bytes"],
+            r"Unknown key 'model.scan_layer'",
+        ),
         (["optimizer.b1=0,9"], r"optimizer.b1 is '0,9'. Give a number"),
         (["parallel.mp_config.parallelize_plan=exprt"], r"Did you mean 'expert'"),
         (["model={name: 'support.user_code:regressor', hidden: 2}"], r"only autopar's own models"),

@@ -81,6 +81,14 @@ def test_the_users_own_model_loss_and_data_train_as_in_a_plain_loop(capsys):
     assert "\x1b" not in out
 
 
+def test_a_saved_plan_gives_the_layout(capsys):
+    assert main(["plan", "own.yaml", "--save", "plan.json"]) == 0
+    capsys.readouterr()
+    assert main(["train", "own.yaml", "plan=plan.json", "mesh=", "parallel="]) == 0
+    assert re.search(r"layers\.1\.kernel .*Replicate +\| Shard\(0\)", capsys.readouterr().out)
+    assert_losses_of_a_plain_loop()
+
+
 def test_a_resumed_run_is_the_unbroken_one(capsys):
     run = ["train", "own.yaml", "data.batch_size=8", "data.holdout=0"]
     assert main([*run, "steps=7"]) == 0

@@ -70,7 +70,7 @@ def find(directory: Any, *, missing_ok: bool) -> Path | None:
             folder = folders.latest(root)
         except OSError as error:
             raise AutoparError(f"Cannot read {root}: {error.strerror}.") from error
-        return folder and str(folder.relative_to(root))
+        return None if folder is None else str(folder.relative_to(root))
 
     name = on_first("restore(...)", look)
     if name is None and not missing_ok:

@@ -24,7 +24,8 @@ from autopar.training.trainer import Trainer
 
 _EXIT_SECONDS = 5.0
 
-Shardings = Callable[[BatchType], Sequence[jax.sharding.Sharding]]
+# A sharding for each leaf.
+Shardings = Callable[[BatchType], Sequence[Any]]
 
 
 def shard_dataloader(

@@ -25,7 +25,7 @@ class Runner(ABC):
         """Compile now, so that the processes can start their first call together."""
 
     def unflatten(self, outputs: Sequence[jax.Array]) -> Any:
-        return jax.tree.structure(self.lowered.result).unflatten(outputs)
+        return jax.tree.unflatten(jax.tree.structure(self.lowered.result), outputs)
 
     @cached_property
     def _output_structure(self) -> Any:

@@ -121,9 +121,10 @@ class Trainer:
         """A plain NNX module, or Linen variables, that later steps leave alone."""
         state = self.state
         stored = jax.tree.leaves((state.params, state.mutables))
-        variables = self._variables.structure.unflatten(self._variables.logical(stored, copy=True))
+        copies = self._variables.logical(stored, copy=True)
+        params, mutables = self._variables.structure.unflatten(copies)
         with no_ambient_mesh():
-            return self._programs.frontend.export(*variables, step_key(state))
+            return self._programs.frontend.export(params, mutables, step_key(state))
 
     @cached_property
     def plan(self) -> Plan:
@@ -192,7 +193,7 @@ class Trainer:
         optimizer, shapes = self._programs.update.optimizer, self._shapes
         is_new = agreed_step("load_weights(...)", self._pieces()) == 0
         if is_new and copies_weights(optimizer, shapes.params):
-            params = jax.tree.structure(shapes.params).unflatten(self.params.values())
+            params = jax.tree.unflatten(jax.tree.structure(shapes.params), self.params.values())
             with no_ambient_mesh():
                 fresh = jax.tree.map(
                     lambda x, like: x if x.dtype == like.dtype else x.astype(like.dtype),

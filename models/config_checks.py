@@ -1,6 +1,22 @@
 """Checks that the models' configs share."""
 
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+
 from autopar.errors import AutoparError
+
+
+def parse_options(config_type: Any, options: Mapping[str, Any], prefix: str = "") -> Any:
+    """A config from a file's values. `prefix` comes before a key's name in a refusal."""
+    try:
+        return pydantic.TypeAdapter(config_type).validate_python(options)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        key = prefix + ".".join(map(str, first["loc"]))
+        found = "missing" if first["type"] == "missing" else f"{first['input']!r:.80}"
+        raise AutoparError(f"{key} is {found}. {first['msg']}.") from None
 
 
 def check_positive(config: object, *names: str) -> None:

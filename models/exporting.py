@@ -57,7 +57,7 @@ def save_pretrained(
         draft = Path(_writing(folder, lambda: stack.enter_context(_draft_in(folder))))
         homes: dict[str, str] = {}
         for name, paths in groups.items():
-            tensors = {}
+            tensors: dict[str, np.ndarray] = {}
             for path in paths:
                 tensors.update(_tensors(params.pop(path), spelling(path, config, prefix)))
             homes |= dict.fromkeys(tensors, name)

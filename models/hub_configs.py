@@ -5,16 +5,15 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import pydantic
-
 from autopar.errors import AutoparError
+from autopar.models.config_checks import parse_options
 from autopar.models.gpt2.model import GPT2Config
 from autopar.models.llama.config import LlamaConfig
 
 DecoderConfig = LlamaConfig | GPT2Config
 
 # Each key that we read, with the value that transformers takes in its absence.
-_LLAMA = {
+_LLAMA: dict[str, Any] = {
     "vocab_size": 32000,
     "hidden_size": 4096,
     "intermediate_size": 11008,
@@ -28,7 +27,7 @@ _LLAMA = {
     "tie_word_embeddings": False,
 }
 _MISTRAL = {"intermediate_size": 14336, "num_key_value_heads": 8, "sliding_window": 4096}
-_GPT2 = {
+_GPT2: dict[str, Any] = {
     "vocab_size": 50257,
     "n_positions": 1024,
     "n_embd": 768,
@@ -64,11 +63,11 @@ def from_published(published: Mapping[str, Any]) -> DecoderConfig:
     _check_features({"model_type": kind}, {"model_type": ["llama", "mistral", "gpt2"]})
     _check_features(published, _ANY_FEATURES)
     if kind == "gpt2":
-        gpt2 = _validated(GPT2Config, _GPT2, published)
+        gpt2 = _parsed(GPT2Config, _GPT2, published)
         _check_features(published, {**_GPT2_FEATURES, "n_inner": [None, 4 * gpt2.n_embd]})
         return gpt2
     values = {**(_MISTRAL if kind == "mistral" else {}), **published, **_rope(published)}
-    llama = _validated(LlamaConfig, _LLAMA, values)
+    llama = _parsed(LlamaConfig, _LLAMA, values)
     _check_features(values, {**_LLAMA_FEATURES, "head_dim": [None, llama.head_dim]})
     return llama
 
@@ -113,12 +112,5 @@ def _check_features(values: Mapping[str, Any], implemented: Mapping[str, list[An
             )
 
 
-def _validated(kind: Any, defaults: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
-    options = {key: values.get(key, default) for key, default in defaults.items()}
-    try:
-        return pydantic.TypeAdapter(kind).validate_python(options)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        found = "missing" if first["type"] == "missing" else f"{first['input']!r:.80}"
-        raise AutoparError(f"{key} is {found}. {first['msg']}.") from None
+def _parsed(kind: Any, defaults: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
+    return parse_options(kind, {key: values.get(key, default) for key, default in defaults.items()})

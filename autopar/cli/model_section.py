@@ -3,12 +3,11 @@
 import functools
 from typing import Any
 
-import pydantic
-
 from autopar.cli.config import ModelSection
 from autopar.cli.named_functions import import_function, with_options
 from autopar.errors import AutoparError, suggest
 from autopar.models.catalog import FAMILIES, without_weights
+from autopar.models.config_checks import parse_options
 from autopar.models.pretrained import Pretrained, from_pretrained
 
 _EXPERT_PLANS = {"expert": False, "expert_sequence": True}  # name -> sequence parallel?
@@ -67,9 +66,4 @@ def _family_config(section: ModelSection) -> Any:
         return None
     config_type, options = FAMILIES[section.name].config, section.model_extra or {}
     with_options(config_type, options, "model")
-    try:
-        return pydantic.TypeAdapter(config_type).validate_python(options)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
-        raise AutoparError(f"model.{key} is {first['input']!r}. {first['msg']}.") from None
+    return parse_options(config_type, options, "model.")

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from autopar._compat import lowering_device_count
 from autopar.errors import AutoparError
@@ -40,10 +40,15 @@ def ring_attention(
     mesh = as_mesh(mesh)
     axis = axis_of(mesh, mesh_dim)
     check_operands(q, k, v, causal, "ring_attention")
+    attend = partial(_split_attention, mesh=mesh, axis=axis, causal=bool(causal))
     if any(isinstance(x, jax.core.Tracer) for x in (q, k, v)):
-        return _split_attention(q, k, v, mesh, axis, bool(causal))
+        typed = jax.typeof(q).sharding
+        if typed.mesh.explicit_axes:  # as from jax.make_mesh; constraints need Auto axes
+            with jax.sharding.use_abstract_mesh(typed.mesh):
+                return jax.sharding.auto_axes(attend, out_sharding=typed.spec)(q, k, v)
+        return attend(q, k, v)
     with no_ambient_mesh():
-        out = _split_attention(*(_on_mesh(x, mesh, axis) for x in (q, k, v)), mesh, axis, causal)
+        out = attend(*(_on_mesh(x, mesh, axis) for x in (q, k, v)))
     throttle(out)
     return out
 
@@ -71,10 +76,14 @@ def _on_mesh(x: Any, mesh: ProcessMesh, axis: int) -> jax.Array:
     return move(x, mesh, layout.with_state(axis, 1).dividing(x.shape, tuple(mesh.shape)))
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5))
+@partial(jax.jit, static_argnames=("mesh", "axis", "causal"))
 def _split_attention(q: Any, k: Any, v: Any, mesh: ProcessMesh, axis: int, causal: bool) -> Any:
+    # Naming the devices makes plain jit use them, even for NumPy operands. A dry run has none.
+    exists = max(mesh.process_ids) < jax.device_count()
+    outline = AbstractMesh(tuple(mesh.shape), tuple(mesh.dim_names), (AxisType.Auto,) * mesh.ndim)
+    devices = mesh.jax_mesh if exists else outline
     free = PartitionSpec.UNCONSTRAINED
-    split = NamedSharding(mesh.jax_mesh, PartitionSpec(free, mesh.dim_names[axis], free, free))
+    split = NamedSharding(devices, PartitionSpec(free, mesh.dim_names[axis], free, free))
     q, k, v = jax.lax.with_sharding_constraint((q, k, v), split)
     return jax.lax.with_sharding_constraint(attention(q, k, v, causal, (mesh, axis)), split)
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,8 @@ from autopar.rules.factors import Blocks, Exchange, Factor
 from autopar.rules.neighbours import send
 
 
-class Slide(NamedTuple):
+@dataclass(frozen=True)
+class Slide:
     """A window that takes `count` positions along one dim of an input.
 
     `factor` cuts both the input's `length` and the positions. `stride`, `extent` and `low` are
@@ -84,7 +86,8 @@ def halo_exchanges(
     for length, dim in zip(aval.shape, dims):
         factors = dim if isinstance(dim, tuple) else (dim,)
         shape.append(-(-length // math.prod(map(blocks.ways, factors))))
-    sent, widened = [], []
+    sent = []
+    widened: list[tuple[int, int, int]] = []
     for slide, halo in _cut(blocks, slides):
         row_bytes = math.prod(shape) // halo.block * aval.dtype.itemsize
         hops, note = list(halo.hops()), ""

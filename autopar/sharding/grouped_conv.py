@@ -30,7 +30,7 @@ def _lower(stock: Callable[..., Any], ctx: Any, *args: Any, **params: Any) -> An
     (out,) = ctx.avals_out
     if params["batch_group_count"] == 1 or lowering_device_count(ctx) == 1 or out.size == 0:
         return stock(ctx, *args, **params)
-    return mlir.lower_fun(lambda *xs: [_by_position(*xs, out, params)])(ctx, *args)
+    return mlir.lower_fun(lambda lhs, rhs: [_by_position(lhs, rhs, out, params)])(ctx, *args)
 
 
 def _by_position(lhs: Any, rhs: Any, out: Any, params: Any) -> jax.Array:

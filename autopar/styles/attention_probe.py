@@ -12,7 +12,7 @@ import numpy as np
 from autopar.errors import AutoparError
 from autopar.ops.ring_attention import attention
 from autopar.program.evaluation import evaluate
-from autopar.program.ir import Program, Value
+from autopar.program.ir import BARRIER, PIN, Program, Value
 from autopar.program.tracing import trace_program
 from autopar.sharding.layout import Shape
 
@@ -27,17 +27,13 @@ def probe_causality(
 ) -> bool:
     """The `causal` with which ring attention equals `call(q, k, v)`, in values and gradients."""
     full = tuple(x.shape for x in qkv)
-    shapes, program = _probe_shapes(full), _trace(call, full, subject)
+    shapes = _probe_shapes(full)
     if shapes != full:
-        if not _last_query_sees_all_alike(program):
-            raise AutoparError(
-                f"{subject} cannot apply: its last query does not treat all keys alike, so it has "
-                f"{_DROPPED}. {_FIX}"
-            )
-        program = _trace(call, shapes, subject)
+        _check_long_range(_trace(call, full, subject, differentiable=False), subject)
+    program = _trace(call, shapes, subject, differentiable=True)
     # A module that computes in half precision is noisy, the more so where scores are large.
     is_exact = all(map(_is_precise, (value for op in program.ops for value in op.outputs)))
-    found = _with_gradients(lambda *xs: evaluate(program, *xs)[0], shapes, is_exact)
+    found = _module_results(_Computation(program, shapes), is_exact)
     errors = {}
     for candidate in (True, False) if shapes[0][1] == shapes[1][1] else (False,):
         expected = _ring_results(shapes, is_exact, candidate)
@@ -66,10 +62,12 @@ def _probe_shapes(shapes: Sequence[Shape]) -> tuple[Shape, ...]:
     return tuple((1, min(shape[1], length), *shape[2:]) for shape in shapes)
 
 
-def _trace(call: Callable[..., Any], shapes: Sequence[Shape], subject: str) -> Program:
+def _trace(
+    call: Callable[..., Any], shapes: Sequence[Shape], subject: str, differentiable: bool
+) -> Program:
     types = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     try:
-        program, result = trace_program(call, types, None, differentiable=True)
+        program, result = trace_program(call, types, None, differentiable=differentiable)
     except Exception as error:  # the user's code, such as a dropout that advances its generator
         raise AutoparError(
             f"{subject} cannot apply: the module cannot be run apart from the model, on a probe of "
@@ -89,8 +87,23 @@ def _trace(call: Callable[..., Any], shapes: Sequence[Shape], subject: str) -> P
     return program
 
 
+def _check_long_range(program: Program, subject: str) -> None:
+    """A window may be longer than the probe, so the masks are checked at full length."""
+    opaque = [op.name for op in program.body if op.rule is None and op.name not in (PIN, BARRIER)]
+    if opaque:
+        raise AutoparError(
+            f"{subject} cannot apply: the sequence is too long to probe in full, and a mask could "
+            f"hide in the module's {opaque[0]}. Write it as plain attention, which never runs, or "
+            f"call ap.ring_attention in it. {_FIX}"
+        )
+    if not _last_query_sees_all_alike(program):
+        raise AutoparError(
+            f"{subject} cannot apply: its last query does not treat all keys alike, so it has "
+            f"{_DROPPED}. {_FIX}"
+        )
+
+
 def _last_query_sees_all_alike(program: Program) -> bool:
-    """A window may be longer than the probe, so each mask's last row is read at full length."""
     lengths = tuple(value.shape[1] for value in program.inputs[:2])
     varying, masks = set(program.inputs), []
     for op in program.body:
@@ -112,7 +125,33 @@ def _is_precise(value: Value) -> bool:
     return value.aval.dtype not in (jnp.bfloat16, jnp.float16)
 
 
-@lru_cache(maxsize=8)
+class _Computation:
+    """Equal for modules that compute the same, so that a model's layers share one probe."""
+
+    def __init__(self, program: Program, shapes: tuple[Shape, ...]) -> None:
+        self.fn, self.shapes = lambda *qkv: evaluate(program, *qkv)[0], shapes
+        types = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+        # With the gradient, since a custom derivative shows only there.
+        jaxpr = jax.make_jaxpr(jax.value_and_grad(lambda qkv: self.fn(*qkv).sum()))(types)
+        constants = [v.constant for op in program.ops for v in op.inputs if v.constant is not None]
+        numbers = [
+            x for x in constants if not jnp.issubdtype(jax.typeof(x).dtype, jax.dtypes.prng_key)
+        ]
+        self._key = str(jaxpr), *(np.asarray(x).tobytes() for x in numbers)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Computation) and self._key == other._key
+
+
+@lru_cache(maxsize=4)
+def _module_results(module: _Computation, is_exact: bool) -> list[np.ndarray]:
+    return _with_gradients(module.fn, module.shapes, is_exact)
+
+
+@lru_cache(maxsize=4)
 def _ring_results(shapes: tuple[Shape, ...], is_exact: bool, causal: bool) -> list[np.ndarray]:
     return _with_gradients(partial(attention, causal=causal), shapes, is_exact)
 

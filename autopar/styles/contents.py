@@ -7,18 +7,24 @@ import jax
 import numpy as np
 
 from autopar.sharding.layout import Shape
-from autopar.styles.base import ModelPins
+from autopar.styles.base import ModelPins, Module
+
+
+def modules_under(pins: ModelPins, path: str) -> list[Module]:
+    """A module and all those in it."""
+    prefix = f"{path}." if path else ""
+    return [m for m in pins.outline.modules.values() if f"{m.path}.".startswith(prefix)]
 
 
 def shapes_under(pins: ModelPins, path: str) -> dict[str, Shape]:
-    """The parameters of a module and of all those in it, by path."""
-    prefix = f"{path}." if path else ""
-    return {
-        param: pins.outline.shapes[param]
-        for module in pins.outline.modules.values()
-        if f"{module.path}.".startswith(prefix)
-        for param in module.params.values()
-    }
+    """The parameters of those modules, by path."""
+    params = [param for module in modules_under(pins, path) for param in module.params.values()]
+    return {param: pins.outline.shapes[param] for param in params}
+
+
+def is_stock_conv(module: Module) -> bool:
+    """A Linen module that no example has run has no known type, and its dims are a guess."""
+    return module.spatial_dims > 0 and module.type_name != "Module"
 
 
 def over_arrays(
@@ -37,7 +43,7 @@ def over_arrays(
 
     def call_with(*arrays: Any) -> Any:
         changed = dict(enumerate(leaves)) | dict(zip(found, arrays))
-        new_args, values = structure.unflatten(changed.values())
+        new_args, values = jax.tree.unflatten(structure, changed.values())
         return call(*new_args, **dict(zip(kwargs, values)))
 
     return [leaves[position] for position in found], call_with

@@ -7,7 +7,7 @@ from autopar.sharding.layout import Shape
 from autopar.sharding.placements import Shard
 from autopar.styles.activations import pin_side
 from autopar.styles.base import ModelPins, Module, Style
-from autopar.styles.contents import shapes_under
+from autopar.styles.contents import is_stock_conv, modules_under, shapes_under
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,13 @@ class ExpertParallel(Style):
         """The dim, and the weights' shape up to and including it."""
         name = f"Module {module.path!r} ({module.type_name})"
         rank = max(map(len, shapes.values()), default=0)
-        if rank < 3 or module.spatial_dims:
+        depth = max((_stacked_dims(pins, m) for m in modules_under(pins, module.path)), default=0)
+        if depth < 1:
             raise pins.refusal(
                 f"{name} holds no stack of weights shaped [experts, inputs, outputs]. Name a "
                 "module that does. Experts in a list must be stacked first, as by nnx.vmap."
             )
-        dim = rank - 3 if self.dim is None else self.dim
+        dim = depth - 1 if self.dim is None else self.dim
         if not isinstance(dim, int) or not 0 <= dim < rank:
             raise pins.refusal(f"{name} has weights of {rank} dims, so give dim= below {rank}.")
         stacks = {path: list(shape) for path, shape in shapes.items() if len(shape) == rank}
@@ -56,6 +57,12 @@ class ExpertParallel(Style):
                 f"{stacks}. Name the module that holds only the experts, or give their dim=."
             )
         return dim, lead
+
+
+def _stacked_dims(pins: ModelPins, module: Module) -> int:
+    """How many dims its largest weight has, before those of a single layer's."""
+    rank = max((len(pins.outline.shapes[path]) for path in module.params.values()), default=0)
+    return rank + module.in_dim - (module.spatial_dims if is_stock_conv(module) else 0)
 
 
 def _is_router(shape: Shape, lead: Shape) -> bool:

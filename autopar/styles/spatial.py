@@ -16,7 +16,7 @@ from autopar.sharding.mesh import ProcessMesh
 from autopar.sharding.placements import Replicate, Shard
 from autopar.styles.activations import pin_side
 from autopar.styles.base import ModelPins, Module, Style
-from autopar.styles.contents import over_arrays
+from autopar.styles.contents import is_stock_conv, over_arrays
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,7 @@ class ConvParallel(Style):
             raise pins.refusal(_no_such_dim(module.path, count, self.dim))
         for path in module.params.values():
             pins.pin_param(path, axis, Replicate())
-        # A Linen module that no example has run has no known type, and so no known order of dims.
-        if module.spatial_dims and module.type_name != "Module":
+        if is_stock_conv(module):
             for side in ("input", "output"):
                 pin_side(pins, module, side, Shard(self.dim % count - count - 1), axis)
         else:
@@ -65,9 +64,10 @@ class _SplitImage:
         images, call_with = over_arrays(call, args, kwargs, lambda x: x.ndim >= 2)
         # Linen lets a module be called only once, so what was traced is also what runs.
         program, result = trace_program(call_with, images[:1], self.mesh, differentiable=True)
-        layout = Layout.replicated(images[0].ndim).with_state(self.axis, self._input_dim(program))
+        dim = self._input_dim(program)
+        layout = Layout.replicated(images[0].ndim).with_state(self.axis, dim)
         outputs = evaluate(program, pin(images[0], self.mesh, layout, [self.axis]))
-        return jax.tree.structure(result).unflatten(outputs)
+        return jax.tree.unflatten(jax.tree.structure(result), outputs)
 
     def _input_dim(self, program: Program) -> int:
         """Follow the conv's dim back through any transposes, pads and casts before it."""

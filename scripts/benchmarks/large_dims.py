@@ -26,7 +26,7 @@ HEADER = ["case", "temporary memory per device", "baseline", "ratio", "sent per 
 OPTIMIZER = optax.sgd(0.01)
 
 
-def square_loss(model: Any, x: jax.Array) -> jax.Array:
+def square_loss(model: Any, x: jax.Array) -> Any:
     return sum(jnp.mean(out**2) for out in jax.tree.leaves(model(x)))
 
 
@@ -39,7 +39,8 @@ def split_step(build: Callable[[], nnx.Module], x: np.ndarray, plan: dict[str, A
 
 def one_device_step(build: Callable[[], nnx.Module], x: np.ndarray) -> Any:
     """The same step in plain JAX. It is only compiled."""
-    graph, params, rest = nnx.split(nnx.eval_shape(build), nnx.Param, ...)
+    parts: Any = nnx.split(nnx.eval_shape(build), nnx.Param, ...)
+    graph, params, rest = parts
 
     def step(params: Any, rest: Any, x: jax.Array) -> Any:
         def loss(params: Any) -> jax.Array:

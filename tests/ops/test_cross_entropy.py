@@ -115,14 +115,15 @@ def test_vmap_second_derivatives_and_a_users_own_shard_map():
     labels = np.array([[0, 5, 2, 2], [1, 3, 4, 0]])
     rows = jax.P("mp")
 
-    def everything(fn):
+    def everything(fn, logits):
         mapped = jax.vmap(fn, in_axes=(1, 1), out_axes=1)(logits, labels)
         local = jax.shard_map(fn, mesh=MESH.jax_mesh, in_specs=rows, out_specs=rows)
         curvature = jax.hessian(lambda x: fn(x, labels).sum())(logits)
         return mapped, curvature, jax.grad(lambda x: local(x, labels).sum())(logits)
 
     fns = ap.softmax_cross_entropy, optax.softmax_cross_entropy_with_integer_labels
-    for found, expected in zip(*(jax.jit(everything, static_argnums=0)(fn) for fn in fns)):
+    run = jax.jit(everything, static_argnums=0)
+    for found, expected in zip(*(run(fn, logits) for fn in fns)):
         np.testing.assert_allclose(found, expected, atol=1e-6)
 
 

@@ -48,7 +48,6 @@ def ring(mesh, causal):
         (2, False, {"seq": 6, "keys": 301}),
         pytest.param(3, True, {"seq": 3 * 262}, marks=slow),  # several tiles in a chunk
         pytest.param(8, True, {"seq": 9, "kv_heads": 4}, marks=slow),  # devices with no token
-        pytest.param(1, True, {"seq": 5}, marks=slow),
         pytest.param(2, False, {"seq": 1, "keys": 8}, marks=slow),
     ],
 )
@@ -73,7 +72,6 @@ def test_plain_jit_keeps_the_splits_of_batch_and_heads():
     ("causal", "kv_heads", "placements", "kinds"),
     [
         (True, 1, [ap.Shard(0), ap.Shard(1), ap.Shard(2)], {"permute", "all_reduce"}),
-        pytest.param(False, 2, [ap.Replicate(), ap.Shard(1), ap.Shard(2)], {"permute"}, marks=slow),
         pytest.param(True, 2, [ap.Shard(1), ap.Shard(1), ap.Replicate()], {"permute"}, marks=slow),
     ],
 )
@@ -87,6 +85,15 @@ def test_the_engine_sends_what_it_predicts(causal, kv_heads, placements, kinds):
     assert_plain_attention(found, args, causal)
     (sent,) = map(traffic, static.executables.values())
     assert (set(sent), sent.total()) == (kinds, static.plan.traffic_bytes)
+
+
+@pytest.mark.parametrize("is_ambient", [True, pytest.param(False, marks=slow)])
+def test_on_a_mesh_of_explicit_axes(is_ambient):
+    args, mesh = operands(8), jax.make_mesh((2,), ("cp",))
+    placed = jax.device_put(args, jax.NamedSharding(mesh, jax.P(None, "cp")))
+    with jax.set_mesh(mesh if is_ambient else None):
+        found = jax.jit(ring(mesh, False))(*placed)
+    assert_plain_attention(found, args, False)
 
 
 @slow

@@ -34,7 +34,9 @@ def llama_trainer(model, batch, backend, **others):
     return ap.parallelize(model, SGD, small_llama.loss_fn, batch, mesh=mesh, config=config)
 
 
-@pytest.mark.parametrize(("backend", "kind"), [("p2p", "permute"), ("all2all", "all_to_all")])
+@pytest.mark.parametrize(
+    ("backend", "kind"), [("p2p", "permute"), pytest.param("all2all", "all_to_all", marks=slow)]
+)
 def test_the_llama_on_dp_cp_and_mp(backend, kind):
     model, batches = small_llama.build(num_key_value_heads=4), small_llama.batches()
     trainer = llama_trainer(model, batches[0], backend)
@@ -149,6 +151,18 @@ def test_p2p_refuses_what_ring_attention_would_drop(name):
 def test_p2p_sees_a_window_that_is_longer_than_its_probe():
     with pytest.raises(ap.AutoparError, match="does not treat all keys alike"):
         parallelize(own(is_causal=True, local_window_size=4096)(), ap.ContextParallel(), seq=8192)
+
+
+def test_p2p_refuses_a_long_sequence_whose_mask_it_cannot_see():
+    core = Core(lambda *qkv: jax.lax.map(lambda row: attend(*row, local_window_size=4096), qkv))
+    with pytest.raises(ap.AutoparError, match="could hide in the module's scan"):
+        parallelize(Attention(core), ap.ContextParallel(), seq=8192)
+
+
+def test_modules_that_differ_only_in_a_constant_do_not_share_a_probe():
+    parallelize(own(bias=np.zeros((8, 8), np.float32))(), ap.ContextParallel())
+    with pytest.raises(ap.AutoparError, match="differ by"):
+        parallelize(own(bias=np.tri(8, dtype=np.float32))(), ap.ContextParallel())
 
 
 @slow

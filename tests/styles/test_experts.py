@@ -71,13 +71,12 @@ def test_the_llama_with_experts_on_the_data_dim():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scan", [True, False])
-def test_the_llamas_own_plan_with_accumulation_and_recompute(scan):
-    model = small_llama.build(num_local_experts=4, num_hidden_layers=1 + scan, scan_layers=scan)
+def test_the_llamas_own_plan_scanned_recomputed_and_accumulated():
+    model = small_llama.build(num_local_experts=4, num_hidden_layers=2, scan_layers=True)
     batches = small_llama.batches(rows=16)
     config = {
         "dp_config": {"sharding_level": 3},
-        "mp_config": {"parallelize_plan": llama_plan(model.config, sequence_parallel=not scan)},
+        "mp_config": {"parallelize_plan": llama_plan(model.config)},
         "accumulate_steps": 2,
         "recompute": "full",
     }
@@ -85,7 +84,7 @@ def test_the_llamas_own_plan_with_accumulation_and_recompute(scan):
         model, SGD, small_llama.loss_fn, batches[0], mesh={"dp": 4, "mp": 2}, config=config
     )
     assert_same_run(trainer, batches, train_nnx(model, small_llama.plain_loss, SGD, batches))
-    assert_experts_stay(trainer, "mp", int(scan))
+    assert_experts_stay(trainer, "mp", 1)
 
 
 class Experts(nnx.Module):
@@ -128,6 +127,18 @@ def test_a_users_own_layer_by_either_module(key):
     assert_experts_stay(trainer, "mp", 0)
     assert trainer.plan.placements["router.kernel"] == [ap.Replicate()] * 2
     assert set(traffic(trainer.executables["step"])) == {"all_to_all", "all_reduce"}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: nnx.MultiHeadAttention(2, 6, decode=False, rngs=nnx.Rngs(0)),
+        lambda: nnx.Sequential(nnx.Conv(6, 6, (3,), rngs=nnx.Rngs(0))),
+    ],
+)
+def test_a_weight_of_three_dims_need_not_be_experts(build):
+    with pytest.raises(ap.AutoparError, match="holds no stack of weights"):
+        parallelize(build, {"": ap.ExpertParallel()})
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A pipelined trainer's state: arrays on the stages' meshes, and the leaves that they make up."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -36,6 +37,13 @@ class StagedLeaf:
             [(*[slice(None)] * how.dim, slice(*bounds)) for bounds in how.ranges] if how else [()]
         )
 
+    def stored(self, pieces: Group) -> Any:
+        """The leaf with no copy and no collective, so that one process may read it alone."""
+        if self.held.cut is None:
+            return pieces[0]
+        stack = self._in_place(pieces, self.held.cut.dim)
+        return SplitStack(self, pieces) if stack is None else stack
+
     def logical(self, pieces: Group) -> jax.Array:
         """Without padding, on the stage that holds it. A stack spans the whole mesh."""
         if self.held.cut is None:
@@ -63,14 +71,20 @@ class StagedLeaf:
                 arrays.append(fill(Piece(0, like, region), self.shape, source))
         return arrays
 
-    def _across_stages(self, pieces: Group, dim: int) -> jax.Array:
+    def _in_place(self, pieces: Group, dim: int) -> jax.Array | None:
+        """A stack as one array, if each stage holds one equal block of it."""
         axis, sizes = self.stages.axis, mesh_sizes(self.stages.mesh)
-        is_even = len({value.shape for value in self.values}) == 1 and not self.layout.dims[dim]
-        if is_even and self.held.stages == tuple(range(sizes[axis])):
-            layout = self.layout.with_state(axis, dim).dividing(self.shape, sizes)
-            blocks = [shard.data for x in self._unpadded(pieces) for shard in x.addressable_shards]
-            sharding = layout.sharding(self.stages.mesh)
-            return jax.make_array_from_single_device_arrays(self.shape, sharding, blocks)
+        is_even = len({x.shape for x in [*pieces, *self.values]}) == 1 and not self.layout.dims[dim]
+        if not is_even or self.held.stages != tuple(range(sizes[axis])):
+            return None
+        blocks = [shard.data for x in pieces for shard in x.addressable_shards]
+        sharding = self.layout.with_state(axis, dim).sharding(self.stages.mesh)
+        return jax.make_array_from_single_device_arrays(self.shape, sharding, blocks)
+
+    def _across_stages(self, pieces: Group, dim: int) -> jax.Array:
+        if (stack := self._in_place(pieces, dim)) is not None:
+            return stack
+        axis, sizes = self.stages.axis, mesh_sizes(self.stages.mesh)
         # A copy is needed. Any split over the stages keeps it as small as what they hold.
         layouts = (self.layout.with_state(axis, d) for d in [dim, *range(len(self.shape))])
         dividing = (layout for layout in layouts if layout.dividing(self.shape, sizes) == layout)
@@ -99,6 +113,40 @@ class StagedLeaf:
                 )
             arrays.append(x)
         return arrays
+
+
+class SplitStack(np.lib.mixins.NDArrayOperatorsMixin):
+    """A stack in pieces that no one array can describe. They are joined if its values are read."""
+
+    def __init__(self, leaf: StagedLeaf, pieces: Group) -> None:
+        self._leaf, self._pieces = leaf, pieces
+        self.shape, self.dtype = leaf.shape, pieces[0].dtype
+        self.ndim, self.size = len(leaf.shape), math.prod(leaf.shape)
+        self.nbytes = self.size * self.dtype.itemsize
+
+    @property
+    def addressable_shards(self) -> list[Any]:
+        return [shard for x in self._pieces for shard in x.addressable_shards]
+
+    def __jax_array__(self) -> jax.Array:
+        with no_ambient_mesh():
+            return self._leaf.logical(self._pieces)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(on_host(self.__jax_array__(), self._leaf.stages), dtype)
+
+    def __getitem__(self, index: Any) -> jax.Array:
+        return self.__jax_array__()[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(jax.Array, name):
+            raise AttributeError(name)
+        return getattr(self.__jax_array__(), name)
+
+    def __repr__(self) -> str:
+        return (
+            f"SplitStack({self.dtype}{list(self.shape)}, on stages {list(self._leaf.held.stages)})"
+        )
 
 
 def staged_leaves(storage: Storage, homes: Sequence[Held], stages: Stages) -> list[StagedLeaf]:

@@ -62,12 +62,9 @@ class PipelineTrainer(Trainer):
 
     @property
     def state(self) -> TrainState:
-        """The arrays themselves, but for a scanned stack that is not cut into equal blocks."""
-        with no_ambient_mesh():
-            return self._storage.structure.unflatten(
-                leaf.logical(pieces) if leaf.held.cut else pieces[0]
-                for leaf, pieces in self._part(lambda state: state)
-            )
+        """The arrays themselves. A scanned stack in unequal blocks is a `SplitStack`."""
+        pairs = self._part(lambda state: state)
+        return self._storage.structure.unflatten(leaf.stored(pieces) for leaf, pieces in pairs)
 
     @state.setter
     def state(self, state: TrainState) -> None:
@@ -112,6 +109,10 @@ class PipelineTrainer(Trainer):
             for array, region in zip(pieces, leaf.regions)
         ]
 
+    def _whole_params(self) -> list[jax.Array]:
+        with no_ambient_mesh():
+            return self._everywhere(lambda state: state.params)
+
     def _make_runner(self, lowered: Lowered, kind: str) -> Runner:
         assert isinstance(lowered, Staged)
         return _StagedRunner(lowered, self._stages)
@@ -152,4 +153,5 @@ class PipelineTrainer(Trainer):
             lambda state: weights and (state.params, state.mutables)
         )
         given = self._from_host([self._staged[i] for i in positions], jax.tree.leaves(weights))
-        return StageRunner(table, self._stages)(*given)
+        runner = StageRunner(table, self._stages)
+        return jax.block_until_ready(runner(*given))

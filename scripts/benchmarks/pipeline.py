@@ -139,7 +139,10 @@ def print_speed(width: int, steps: int) -> None:
     def measure(processes: int) -> dict[str, float]:
         launcher = ["-m", "autopar", "launch", f"--nproc={processes}", "--devices-per-proc=1"]
         rank = ["-m", "benchmarks.pipeline", "--rank", f"--width={width}", f"--steps={steps}"]
-        output = subprocess.check_output([sys.executable, *launcher, *rank], text=True)
+        job = subprocess.run([sys.executable, *launcher, *rank], stdout=subprocess.PIPE, text=True)
+        output = job.stdout
+        if job.returncode:
+            sys.exit(output)
         return json.loads(output[output.rindex("{") : output.rindex("}") + 1])
 
     one, two = measure(1), measure(2)

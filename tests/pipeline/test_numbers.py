@@ -157,7 +157,7 @@ def layerwise():
     ("layers", "sizes", "settings", "optimizer"),
     [
         (4, {"pp": 2, "dp": 2}, piped(mode="ZBH1", **config(3)), clipped_adamw),
-        (5, {"pp": 2}, piped(mode="VPP", degree=2, recompute="dots"), layerwise),
+        slow(5, {"pp": 2}, piped(mode="VPP", degree=2, recompute="dots"), layerwise),
         slow(
             3,
             {"pp": 2},
@@ -194,6 +194,7 @@ def test_an_optimizer_with_a_random_key_and_copies_of_the_weights():
     assert_same_run(trainer, BATCHES, train_nnx(model, plain_loss, optimizer(), BATCHES))
 
 
+@pytest.mark.slow
 def test_a_linen_model_born_on_its_stages():
     trainer = make(LinenStacks(), mesh_of(pp=3), piped(["h", "stack"]))
     variables = jax.device_get(trainer.export())
@@ -211,7 +212,8 @@ def test_dropout_and_batch_statistics_match_the_unpipelined_run():
     assert_same_arrays(by_path(trainer.state.mutables), by_path(plain.state.mutables))
 
 
-@pytest.mark.parametrize("amp", [slow("bfloat16"), "float16"])
+@pytest.mark.slow
+@pytest.mark.parametrize("amp", ["bfloat16", "float16"])
 def test_amp(amp):
     trainer = make(Tiny(), mesh_of(pp=2), piped(amp=amp))
     plain = make(Tiny(), mesh_of(dp=1), config(0, accumulate_steps=4, amp=amp))
@@ -285,6 +287,7 @@ def test_verify_passes_and_sees_replicas_that_differ(trainer):
     trainer._leaves[0] = step
 
 
+@pytest.mark.slow
 def test_many_steps_without_waiting_do_not_hang():
     trainer = make(Tiny(), mesh_of(pp=2, dp=4), piped(microbatches=4, **config(3)))
     losses = [trainer.step(BATCHES[0]).loss for _ in range(60)]

@@ -24,6 +24,8 @@ SCRIPT = """
     settings = piped(mode="ZBH1", microbatches=2, **config(1))
     trainer = make(Stacked(3), mesh_of(**sizes), settings, clipped_adamw())
     losses = [float(trainer.step(data[0]).loss)]
+    if comm.get_rank() == 0:
+        assert trainer.state.step == 1
     trainer.state = trainer.state
     losses += [float(trainer.step(b).loss) for b in ap.shard_dataloader(data[1:], trainer)]
     trainer.save(folder)

@@ -65,6 +65,17 @@ def test_weights_load_into_their_stages_and_an_export_outlives_steps(pipelined):
     assert devices_of(exported.head.kernel[...]) == [0, 1, 2, 3]
 
 
+def test_reading_the_state_leaves_an_uneven_stack_in_its_pieces(pipelined):
+    stack = pipelined.state.params.blocks.mix.kernel.get_value()
+    layers = dict.fromkeys(range(4), 0)
+    for shard in stack.addressable_shards:
+        layers[shard.device.id] += len(shard.data)
+    assert layers == {0: 3, 1: 3, 2: 2, 3: 2}
+    expected = pipelined.params["blocks.mix.kernel"]
+    for found in (stack * 1, stack.astype(np.float32), jax.numpy.copy(stack)):
+        np.testing.assert_array_equal(found, expected)
+
+
 def test_an_evenly_cut_stack_is_read_in_place():
     trainer = make(Stacked(4), mesh_of(pp=2), piped())
 

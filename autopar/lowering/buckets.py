@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from autopar.program.ir import Op, Program, Value
 from autopar.rules.factors import Strategy
 from autopar.sharding.blocks import cut_to, mesh_sizes, on_blocks, pad_to
+from autopar.sharding.collectives import scatter_pieces
 from autopar.sharding.layout import Layout, Sizes, group_size, local_bytes
 from autopar.sharding.routes import Step
 
@@ -59,7 +60,7 @@ def run_bucket(arrays: Sequence[Any], steps: Sequence[Step], mesh: jax.sharding.
             jnp.moveaxis(x.reshape(*block[:dim], ways, *block[dim:]), dim, 0).reshape(ways, -1)
             for x, block, dim in zip(pieces, blocks, dims)
         ]
-        row = jax.lax.psum_scatter(jnp.concatenate(rows, 1), names)
+        row = scatter_pieces(jnp.concatenate(rows, 1), names, 0)[0]
         return [x.reshape(block) for x, block in zip(jnp.split(row, ends), blocks)]
 
     padded = [

@@ -32,6 +32,8 @@ class Mean:
     totals: tuple[Any, ...]
     weights: tuple[Any, ...]
     plain: tuple[Any, ...] = ()
+    # The traced numbers that scaled it, such as `jnp.log(2)`. The trainer checks their origin.
+    factors: tuple[Any, ...] = ()
 
     __array_ufunc__ = None  # so that NumPy scalars defer to the reflected operators
 
@@ -39,16 +41,20 @@ class Mean:
         if not isinstance(other, Mean):
             other = Mean((), (), (other,))
         return Mean(
-            self.totals + other.totals, self.weights + other.weights, self.plain + other.plain
+            self.totals + other.totals,
+            self.weights + other.weights,
+            self.plain + other.plain,
+            self.factors + other.factors,
         )
 
     def __mul__(self, factor: Any) -> "Mean":
-        factor = _constant(factor)
+        factor = _scalar(factor)
         totals, plain = (tuple(x * factor for x in xs) for xs in (self.totals, self.plain))
-        return Mean(totals, self.weights, plain)
+        traced = (factor,) * isinstance(factor, jax.core.Tracer)
+        return Mean(totals, self.weights, plain, self.factors + traced)
 
     def __truediv__(self, divisor: Any) -> "Mean":
-        return self * (1 / _constant(divisor))
+        return self * (1 / _scalar(divisor))
 
     def __neg__(self) -> "Mean":
         return self * -1
@@ -102,7 +108,7 @@ def sum_of_ratios(totals: Iterable[Any], weights: Iterable[Any]) -> Any:
     return sum(others, first)
 
 
-def _constant(factor: Any) -> Any:
-    if isinstance(factor, Mean | jax.core.Tracer) or np.ndim(factor):
+def _scalar(factor: Any) -> Any:
+    if isinstance(factor, Mean) or np.ndim(factor):
         _refuse()
     return factor

@@ -13,6 +13,7 @@ from autopar.errors import AutoparError
 from autopar.frontends.base import Frontend, Hooks
 from autopar.ops.mean import MEAN_ARITHMETIC, Mean, keeping_terms, sum_of_ratios
 from autopar.program.ir import Program
+from autopar.program.pruning import prune, read_values
 from autopar.program.tracing import trace_program
 from autopar.sharding.mesh import ProcessMesh
 from autopar.training.batches import BatchType
@@ -95,7 +96,7 @@ class Objective:
     def _trace(self, batch: BatchType, rows: int) -> Microbatch:
         found: dict[str, Any] = {}
 
-        def run(params: Any, mutables: Any, key: jax.Array, batch: Any) -> tuple[Results, Any]:
+        def run(params: Any, mutables: Any, key: jax.Array, batch: Any) -> Any:
             def loss(model: Any) -> Any:
                 return call_loss(self.loss_fn, model, batch, train=self.train)
 
@@ -103,11 +104,15 @@ class Objective:
                 loss, params, mutables, key, train=self.train, hooks=self.hooks
             )
             after = jax.tree.map(_like, after, mutables)
-            return _sort_results(result, rows, found), after
+            means = jax.tree.leaves(result, is_leaf=lambda x: isinstance(x, Mean))
+            factors = [x for mean in means if isinstance(mean, Mean) for x in mean.factors]
+            return (_sort_results(result, rows, found), after), factors
 
         key = jax.eval_shape(jax.random.key, 0)
         args = (self.frontend.params, self.frontend.mutables, key, batch.abstract(rows))
-        program, results = trace_program(run, args, self.mesh, differentiable=True)
+        program, (results, factors) = trace_program(run, args, self.mesh, differentiable=True)
+        if factors:
+            program = _without_factors(program, len(factors), len(self.frontend.outline.shapes))
         return Microbatch(program, results, **found)
 
 
@@ -131,6 +136,14 @@ def to_output(values: Any, structure: Any) -> StepOutput:
 def finish(results: Results) -> tuple[dict[int, Any], jax.Array]:
     scalars = {index: terms.value() for index, terms in results.scalars.items()}
     return scalars | results.arrays, results.loss.value()
+
+
+def _without_factors(program: Program, count: int, params: int) -> Program:
+    """The last outputs scale means, which is exact only if every microbatch has the same."""
+    read = read_values(prune(program.replace(outputs=program.outputs[-count:])))
+    if not read.isdisjoint(program.inputs[params:]):
+        raise AutoparError(MEAN_ARITHMETIC)
+    return prune(program.replace(outputs=program.outputs[:-count]))
 
 
 def _sort_results(result: Any, rows: int, found: dict[str, Any]) -> Results:

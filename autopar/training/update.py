@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from autopar.errors import AutoparError
-from autopar.frontends.base import abstract
+from autopar.frontends.base import abstract, leaf_paths
 from autopar.plan.pins import Pins
 from autopar.plan.propagation import propagate
 from autopar.program.evaluation import evaluate
@@ -28,6 +28,12 @@ class Update:
                 f"The optimizer must be an Optax one, such as optax.adamw(3e-4), not a "
                 f"{type(optimizer).__name__}. autopar holds its state, so do not wrap it."
             )
+        for path, param in zip(leaf_paths(params), jax.tree.leaves(params)):
+            if not jnp.issubdtype(param.dtype, jnp.inexact):
+                raise AutoparError(
+                    f"Parameter {path!r} is {param.dtype}, which has no gradient. Make it a float, "
+                    "or hold it in another kind of variable, such as nnx.Variable."
+                )
         self.optimizer, self._count = optimizer, len(jax.tree.leaves(params))
         self.opt_state = abstract(jax.eval_shape(optimizer.init, params))
         self._trace(params)

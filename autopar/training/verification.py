@@ -92,9 +92,9 @@ def _run_whole(program: Program, arrays: Sequence[Any], mesh: jax.sharding.Mesh)
             values.update(zip(op.outputs, operands if op.name == PIN else apply(op, operands, run)))
         return [values[value] for value in level.outputs]
 
-    where: jax.sharding.Sharding = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    if any(op.name == "shard_map" for op in program.ops):
-        where = Layout.replicated(0).sharding(mesh)  # the model's own regions need their mesh
+    if all(op.name != "shard_map" for op in program.ops):  # the model's regions need their mesh
+        mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("one",))
+    where = Layout.replicated(0).sharding(mesh)
     read = {value for op in program.body for value in op.inputs} | set(program.outputs)
     # The optimizer's state is not read, and might not fit.
     args = [
@@ -133,7 +133,7 @@ def _is_narrow(op: Any) -> bool:
 
 
 def _on_host(x: jax.Array) -> np.ndarray:
-    return np.asarray(unshard(x), np.float64)
+    return np.asarray(unshard(x), np.complex128 if jnp.iscomplexobj(x) else np.float64)
 
 
 def _error(found: np.ndarray, expected: np.ndarray, floor: float) -> float:

@@ -70,7 +70,8 @@ def test_each_term_and_each_kind_of_aux_combines_exactly_in_a_ragged_batch():
         losses, soft = terms(model, batch)
         masked = ap.mean(losses, weights=batch["mask"])
         aux = {"masked": masked, "plain": losses.mean(), "rows": losses.sum(1)}
-        return 2 * masked - ap.mean(losses, weights=soft) / 4 + (losses**2).mean() + 1, aux
+        softened = ap.mean(losses, weights=soft) / jnp.sqrt(16)
+        return 2 * masked - softened + (losses**2).mean() + 1, aux
 
     def plain_loss(model, batch):
         losses, soft = terms(model, batch)
@@ -110,3 +111,8 @@ def test_aux_that_cannot_be_combined_is_refused():
 def test_other_arithmetic_on_a_mean_is_refused(use):
     with pytest.raises(ap.AutoparError, match="can only be added"):
         parallelize(0, 2, lambda model, batch: use(tiny.loss_fn(model, batch)))
+
+
+def test_scaling_a_mean_by_what_differs_between_microbatches_is_refused():
+    with pytest.raises(ap.AutoparError, match="scaled by constants"):
+        parallelize(0, 2, lambda model, batch: tiny.loss_fn(model, batch) * batch["mask"].sum())

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import autopar as ap
 from support import tiny
@@ -68,6 +69,7 @@ def refused_before_compiling(message):
         ({"example_batch": BATCH | {"ids": BATCH["ids"][:3]}}, r"\['ids'\] has 3, .* has 16"),
         ({"example_batch": BATCH | {"name": "text"}}, r"batch\['name'\] is a str"),
         ({"optimizer": optax.adam}, "must be an Optax one"),
+        ({"model": lambda: nnx.Dict(n=nnx.Param(np.arange(3)))}, "'n' is int32, which has no grad"),
         ({"model": "llama"}, "must be an NNX module"),
         ({"variables": {}}, "variables is for Linen"),
         ({"model": tiny.LinenTiny(), "example_batch": None}, "Pass both, or pass variables"),

@@ -193,7 +193,7 @@ class Trainer:
         optimizer, shapes = self._programs.update.optimizer, self._shapes
         is_new = agreed_step("load_weights(...)", self._pieces()) == 0
         if is_new and copies_weights(optimizer, shapes.params):
-            params = jax.tree.unflatten(jax.tree.structure(shapes.params), self.params.values())
+            params = jax.tree.unflatten(jax.tree.structure(shapes.params), self._whole_params())
             with no_ambient_mesh():
                 fresh = jax.tree.map(
                     lambda x, like: x if x.dtype == like.dtype else x.astype(like.dtype),
@@ -202,12 +202,16 @@ class Trainer:
                 )
             self.state = self.state.replace(opt_state=fresh)
 
-    # A subclass that keeps its state in another way overrides the next four.
+    # A subclass that keeps its state in another way overrides the next five.
 
     @property
     def _shapes(self) -> TrainState:
         """The state's logical shapes and dtypes, which depend on no mesh or plan."""
         return self._storage.shapes
+
+    def _whole_params(self) -> list[jax.Array]:
+        """On the whole mesh, in logical shapes."""
+        return list(self.params.values())
 
     def _pieces(self) -> list[Piece]:
         """Arrays that cover the state, listed alike in every process."""

@@ -27,7 +27,9 @@ def free_address():
 def environment(**overrides):
     """For a child process: CPU only, no inherited device count, and `support` importable."""
     env = {k: v for k, v in os.environ.items() if k != "JAX_NUM_CPU_DEVICES"}
-    path = os.pathsep.join(filter(None, [str(TESTS), env.get("PYTHONPATH")]))
+    path = os.pathsep.join(
+        filter(None, [str(TESTS), str(TESTS.parent / "scripts"), env.get("PYTHONPATH")])
+    )
     env |= {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "PYTHONPATH": path}
     return env | {"XLA_FLAGS": "--xla_backend_optimization_level=0"} | overrides
 

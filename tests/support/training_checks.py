@@ -18,6 +18,7 @@ from autopar.training import checkpoint_arrays, checkpoints
 from autopar.training.agreement import decided_once
 from autopar.training.pieces import Piece
 from autopar.training.state import TrainState
+from benchmarks.hlo_traffic import traffic
 from support.saved_model import LEVEL_3, TENSOR_PARALLEL, Net, batch, digest, losses, make
 
 PLANS = {
@@ -113,6 +114,7 @@ def checks(folder, rank):
     yield "failed_write", failed_write
     yield "not_shared", lambda: (trainer.save(folder / f"private_{rank}"), trainer.wait())
     yield "stages", stages
+    yield "collectives", lambda: sorted(traffic(trainer.executables["step"]))
     yield "other_rows", lambda: trainer.evaluate([batch(0, 8 + 16 * rank)])
     yield "other_values", lambda: trainer.evaluate([batch(rank, 32)])
     yield "other_program", other_program

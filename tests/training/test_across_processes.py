@@ -42,6 +42,10 @@ def test_the_losses_are_those_of_one_process(ranks, alone, plan):
     assert ranks[0][plan] == ranks[1][plan] == pytest.approx(expected, rel=1e-5)
 
 
+def test_gloos_reduce_scatter_which_corrupts_large_blocks_is_never_used(ranks):
+    assert ranks[0]["collectives"] == ["all_gather", "all_reduce", "all_to_all"]
+
+
 def test_all_use_the_first_ones_plan(ranks):
     assert ranks[0]["plan"] == ranks[1]["plan"]
     assert [rank["decided_once"] for rank in ranks] == [5_000_000] * 2

@@ -60,10 +60,13 @@ class Lifetimes:
         self.fused |= fused_values(level)
         ends = {}
         for op in level.body:
-            self.moments[op] = self._tick(op.role)
+            # A reduction runs right after the op that made its operand, whoever it is for.
+            is_reduction = "step" in op.params and op.params["step"].source.partial and self.roles
+            role = self.roles[-1] if is_reduction else op.role
+            self.moments[op] = self._tick(role)
             for body in op.bodies:
                 self._visit(body, set(body.outputs))
-            ends[op] = self._tick(op.role)
+            ends[op] = self._tick(role)
         last = dict.fromkeys(level.outputs, self._tick(UNSET))
         for op in reversed(level.body):
             start, end = self.moments[op], ends[op]
@@ -73,7 +76,8 @@ class Lifetimes:
                     read = last.get(value, end)
                     # A cheap op's result can take the place of the operands that it frees.
                     born = end if is_fusable(op) else start
-                    self.buffers[value] = Buffer(born, max(read, born), op.role, self.roles[read])
+                    roles = self.roles[start], self.roles[read]
+                    self.buffers[value] = Buffer(born, max(read, born), *roles)
             until = max((last.get(value, end) for value in passed_on), default=end)
             for index, value in enumerate(op.inputs):
                 if op.name == BARRIER:

@@ -80,7 +80,8 @@ def _table(section: Section, pictures: Sequence[str] = ()) -> str:
 
 def _legend(labels: Iterable[str]) -> str:
     keys = (
-        f'<span class="legend"><span class="key" style="background:{colour}"></span>{escape(text)}</span>'
+        f'<span class="legend"><span class="key" style="background:{colour}"></span>'
+        f"{escape(text)}</span>"
         for text, colour in zip(labels, itertools.cycle(_COLOURS))
     )
     return f"<p>{' '.join(keys)}</p>"
@@ -92,7 +93,8 @@ def _memory_bar(plan: "Plan") -> str:
     whole = limit if plan.memory_bytes <= limit <= 10 * plan.memory_bytes else plan.memory_bytes
     labels = [f"{what} {decimal(size)}" for what, size in plan.memory.items()]
     parts = "".join(
-        f'<div title="{escape(label)}" style="width:{size / (whole or 1):.2%};background:{colour}"></div>'
+        f'<div title="{escape(label)}" '
+        f'style="width:{size / (whole or 1):.2%};background:{colour}"></div>'
         for label, size, colour in zip(labels, plan.memory.values(), itertools.cycle(_COLOURS))
     )
     scale = f"<p>The whole bar is the limit, {decimal(limit)}.</p>" * (whole == limit > 0)
@@ -120,8 +122,9 @@ def _mesh_picture(plan: "Plan") -> str:
         f"a group along {name}: {size} devices" for name, size in zip(plan.mesh.dim_names, shape)
     )
     return (
-        f'<div class="wide"><svg width="{width}" height="{height}" font-size="9" fill="currentColor" '
-        f'text-anchor="middle" role="img" aria-label="devices">{"".join(cells)}</svg></div>{_legend(groups)}'
+        f'<div class="wide"><svg width="{width}" height="{height}" font-size="9" '
+        f'fill="currentColor" text-anchor="middle" role="img" aria-label="devices">'
+        f"{''.join(cells)}</svg></div>{_legend(groups)}"
     )
 
 
@@ -153,9 +156,10 @@ def _layout_picture(plan: "Plan", path: str) -> str:
 def _timeline(timeline: Timeline) -> str:
     end = max((int(task[-1]) for tasks in timeline.tasks for task in tasks), default=1) or 1
     boxes = [
-        f'<rect x="{int(start) / end:.3%}" y="{stage * 22}" width="{(int(stop) - int(start)) / end:.3%}" '
-        f'height="20" fill="{_COLOURS["FBW".find(str(kind))]}" stroke="#fff" stroke-width=".5"><title>'
-        f"{escape(f'stage {stage}: {kind} of microbatch {microbatch}, chunk {chunk}')}</title></rect>"
+        f'<rect x="{int(start) / end:.3%}" width="{(int(stop) - int(start)) / end:.3%}" '
+        f'y="{stage * 22}" height="20" fill="{_COLOURS["FBW".find(str(kind))]}" stroke="#fff">'
+        f"<title>{escape(f'stage {stage}: {kind} of microbatch {microbatch}, chunk {chunk}')}"
+        "</title></rect>"
         for stage, tasks in enumerate(timeline.tasks)
         for kind, chunk, microbatch, start, stop in tasks
     ]

@@ -2,8 +2,8 @@
 
 import itertools
 import re
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from autopar.program.ir import Op, Program, Value
@@ -25,15 +25,21 @@ class Folded:
     inputs: dict[Value, Value]
 
 
-def like_paths(program: Program, others: Iterable[str] = ()) -> dict[str | None, str]:
-    """The paths inside repeated blocks, each without its block's number."""
+def like_paths(program: Program, traits: Mapping[str, Hashable]) -> dict[str | None, Hashable]:
+    """For the paths inside repeated blocks, a key that like blocks share.
+
+    Blocks are alike only if their parameters, which `traits` has by path, have equal traits.
+    """
     ops = program.ops
-    blocks = block_paths([*(op.path for op in ops), *others])
+    blocks = block_paths([*(op.path for op in ops), *traits])
     matmuls = Counter(
         blocks[op.path] for op in ops if op.rule and op.rule.flops and op.role != OpRole.BACKWARD
     )
+    kinds: dict[str | None, tuple[Hashable, ...]] = defaultdict(tuple)
+    for path, trait in traits.items():
+        kinds[blocks[path]] += (trait,)
     return {
-        path: re.sub(r"\d+$", "*", block) + path[len(block) :]
+        path: (re.sub(r"\d+$", "*", block) + path[len(block) :], kinds[block])
         for path, block in blocks.items()
         if block and matmuls[block] >= _LEAST_MATMULS
     }

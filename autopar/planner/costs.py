@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from autopar.plan.fusion import fused_values, is_alias
+from autopar.plan.fusion import fused_values, is_alias, is_fusable
 from autopar.plan.memory import Repeats
 from autopar.plan.origins import body_inputs, carry_range, weight_views
 from autopar.planner.cluster import Cluster
@@ -160,6 +160,7 @@ def estimate(
     hidden = background_values(program, weights)
     levels = [program, *(body for op in program.ops for body in op.bodies)]
     fused = {value for level in levels for value in fused_values(level)}
+    updates = _update_bytes(program, price)
     compute = blocking = background = traffic = 0.0
     for op, trips in program.walk():
         times = trips * (repeats.get(op.outputs[0], 1) if op.outputs else 1)
@@ -171,11 +172,28 @@ def estimate(
             else:
                 blocking += times * (latency + rate * itemsize)
             traffic += times * step.sent(value.shape, price.sizes) * itemsize
+        elif op in updates:
+            compute += times * updates[op] / cluster.memory_bandwidth
         else:
             seconds, sent = price.exchanges(op, op.placed)
             compute += times * price.work(op, op.placed, fused)
             blocking, traffic = blocking + times * seconds, traffic + times * sent
     return Estimate(compute, blocking, background, cluster.overlap, traffic)
+
+
+def _update_bytes(program: Program, price: Prices) -> dict[Op, int]:
+    """XLA fuses an optimizer's cheap ops, so each array that they touch moves once."""
+    cheap = [op for op in program.body if op.role == OpRole.OPTIMIZE and is_fusable(op)]
+    moved = dict.fromkeys(cheap, 0)
+    leaving = {v for op in program.body if op not in moved for v in op.inputs} | {*program.outputs}
+    seen: set[Value] = set()
+    for op in cheap:
+        read = dict(zip(op.inputs, op.placed.inputs))
+        written = dict(zip(op.outputs, op.placed.outputs))
+        moved[op] += sum(price.held(v, layout) for v, layout in read.items() if v not in seen)
+        moved[op] += sum(price.held(v, layout) for v, layout in written.items() if v in leaving)
+        seen.update(read, written)
+    return moved
 
 
 def background_values(program: Program, weights: Iterable[Value]) -> set[Value]:

@@ -1,7 +1,7 @@
 """What the planner knows of a Program, whatever the mesh."""
 
 from collections import defaultdict
-from collections.abc import Container, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from autopar.plan.memory import Lifetimes, Repeats
 from autopar.plan.origins import weight_views
 from autopar.planner.costs import background_values
-from autopar.planner.groups import Groups
+from autopar.planner.groups import UPDATE, Groups
 from autopar.planner.sites import Pinned, Site, Sites
 from autopar.program.ir import Program, Value
 
@@ -33,8 +33,6 @@ class Task:
     repeats: Repeats = field(default_factory=dict)
     # Whether each pass gathers a weight anew.
     regather: bool = True
-    # Names of ops that decide for themselves although they are cheap.
-    decisive: Container[str] = ()
 
 
 class Flow(NamedTuple):
@@ -58,7 +56,7 @@ class Graph:
         self.makers = {v: (s, i) for s in self.sites.all for i, v in enumerate(s.outputs)}
         for value, pinned in task.pinned.items():
             self.makers[value][0].pinned = pinned
-        self.groups = Groups(self.sites, task.weights, task.decisive)
+        self.groups = Groups(self.sites, task.weights)
         self.lifetimes = Lifetimes(program, {program.outputs[index] for index in task.ties})
         kept = {value for value, buffer in self.lifetimes.buffers.items() if buffer.is_kept}
         counts = {v: self.repeats(v) if v in kept else 1 for v in self.lifetimes.buffers}
@@ -72,6 +70,11 @@ class Graph:
         for value, buffer in self.lifetimes.buffers.items():
             if (during := self._during(buffer.start, buffer.stop)).any():
                 self.held[value] = counts[value] * during
+        # A gradient is reduced as soon as it is made, and waits in the layout of its update.
+        for site in self.sites.all:
+            grad = site.inputs[0] if site.op and site.op.name == UPDATE else None
+            if grad in self.held and self.makers[grad][0].kind == "op":
+                self.held[site.outputs[0]] = self.held.pop(grad)
         # Summed over the devices, if nothing were replicated.
         self.input_bytes = sum(whole_bytes(value) * self.repeats(value) for value in program.inputs)
         self.temporary_bytes = float(profile.max())

@@ -6,7 +6,7 @@ parallelism begins. The deciding sites of repeated blocks share one decision.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -19,6 +19,8 @@ from autopar.program.ir import Value
 from autopar.rules.factors import Option, Rule
 from autopar.sharding.layout import State
 
+# The op that stands for an optimizer: (gradient, weight, *state) -> (weight, *state).
+UPDATE = "update"
 # A reduction whose result is at least this share of its operand is worth scattering.
 _LARGE_REDUCTION = 1 / 16
 
@@ -50,11 +52,13 @@ class Node:
 class Groups:
     """`named` are the inputs that decide for themselves, with the paths that tie like ones."""
 
-    def __init__(self, sites: Sites, named: Mapping[Value, str], decisive: Container[str]) -> None:
+    def __init__(self, sites: Sites, named: Mapping[Value, str]) -> None:
         self.nodes: list[Node] = []
         self.members: dict[Site, Member] = {}
         self._named, self._zeros = named, zero_values(sites.program)
-        self._like = like_paths(sites.program, named.values())
+        inputs = (site for site in sites.all if site.kind == "input" and site.outputs[0] in named)
+        pins = {named[site.outputs[0]]: tuple(site.pinned.items()) for site in inputs}
+        self._like = like_paths(sites.program, pins)
         self._sources: dict[Value, _Source] = {}
         self._tied: dict[Hashable, int] = {}
         self._seen: Counter[Hashable] = Counter()
@@ -63,7 +67,7 @@ class Groups:
             for index, value in enumerate(site.inputs):
                 self._readers[value].append((site, index))
         for site in sites.all:
-            if site.pinned or self._decides(site) or (site.op and site.op.name in decisive):
+            if site.pinned or self._decides(site):
                 self._lead(site)
             elif site.kind != "input":
                 self._follow_operand(site)
@@ -74,7 +78,9 @@ class Groups:
 
     def _decides(self, site: Site) -> bool:
         if site.kind == "op":
-            return not site.rule.factors or bool(site.op and is_heavy(site.op))
+            return not site.rule.factors or bool(
+                site.op and (is_heavy(site.op) or site.op.name == UPDATE)
+            )
         return site.kind in ("port", "carry") or site.outputs[0] in self._named
 
     def _lead(self, site: Site) -> None:

@@ -16,7 +16,7 @@ from autopar.rules.factors import Strategy
 from autopar.sharding.layout import Layout, Sizes
 
 # All axes are solved at once if the nodes have no more candidates than this between them.
-_JOINT_CANDIDATES = 400
+_JOINT_CANDIDATES = 120
 
 
 @dataclass(frozen=True)
@@ -36,16 +36,17 @@ class MeshSearch:
         self.axes = [axis for axis, size in enumerate(sizes) if size > 1]
         self._problems: dict[tuple[tuple[Candidate, ...], ...], Problem] = {}
 
-    def fastest(self, like: Placement | None = None, worth: float = math.inf) -> Placement:
-        """With no limit on memory. A large problem is solved an axis at a time, slowest first.
+    def fastest(self, hint: Program | None = None) -> Placement:
+        """With no limit on memory. A large problem is solved an axis at a time.
 
-        It starts from what a `like` mesh got, and stops early if that takes over `worth` seconds.
+        The first axis starts as `hint` has it, which is the program placed on a mesh of one dim.
         """
-        start = Placement(like.picks if like else self.formulation.start(), math.inf, math.inf, 1)
-        if like is None:
-            return self._descend(start, [*self.axes, *self.axes[-2::-1]], None)
-        first = self._descend(start, self.axes[-1:], None)
-        return first if first.seconds > worth else self._descend(first, self.axes[-2::-1], None)
+        picks, axes = self.formulation.start(), self.axes
+        if hint is None or len(axes) == 1:
+            order = [*axes, *axes[-2::-1]]
+        else:
+            picks, order = self._hinted(picks, hint), axes[::-1]
+        return self._descend(Placement(picks, math.inf, math.inf, 1), order, None)
 
     def within(self, limit: float, start: Placement) -> Placement:
         """The fastest that fits, or else the smallest."""
@@ -63,9 +64,28 @@ class MeshSearch:
         node = self.graph.groups.members[site].node
         return self.formulation.strategy(site, placement.picks[node]).outputs[index]
 
+    def _hinted(self, picks: Sequence[Candidate], hint: Program) -> list[Candidate]:
+        layouts = dict(zip(hint.inputs, hint.input_layouts))
+        for op in hint.ops:
+            layouts.update(zip(op.outputs, op.placed.outputs))
+            for body in op.bodies:
+                layouts.update(zip(body.inputs, body.input_layouts))
+        taken = {op.outputs[0]: op.placed.options for op in hint.ops if op.outputs}
+        hinted = []
+        for node, pick in zip(self.graph.groups.nodes, picks):
+            made = next(iter(node.leader.outputs), None)
+            for candidate in self.formulation.candidates(node, pick, self.axes[:1]):
+                option = node.choices[candidate[self.axes[0]]]
+                if made in layouts and option.outputs[0] == layouts[made].state(0):
+                    pick = candidate
+                    if taken.get(made) == (option,):
+                        break
+            hinted.append(pick)
+        return hinted
+
     def _descend(self, placement: Placement, axes: Sequence[int], limit: float | None) -> Placement:
         joint = sum(len(node.choices) ** len(self.axes) for node in self.graph.groups.nodes)
-        if axes and (joint <= _JOINT_CANDIDATES or len(self.axes) == 1):
+        if joint <= _JOINT_CANDIDATES or len(self.axes) == 1:
             return self._improve(placement, self.axes, limit)
         for axis in axes:
             placement = self._improve(placement, [axis], limit)

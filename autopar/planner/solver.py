@@ -4,9 +4,11 @@ Each node takes one of its candidates. Only those variables are integers: those 
 candidates have the nodes' as their row and column sums.
 """
 
+import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +17,8 @@ from autopar.planner.costs import UNHIDDEN, step_seconds
 # The last dim of every cost: these three in seconds, and then the bytes held at several moments.
 COMPUTE, BLOCKING, BACKGROUND, MEMORY = range(4)
 _GAP = 0.002
+# Closing the gap of a problem with more variables costs more time than it is likely to save.
+_SMALL, _LARGE_GAP, _LARGE_SECONDS = 1000, 0.03, 1
 # In units of the least compute time: the price of a limit's worth of bytes over the limit...
 _OVERSHOOT = 1e4
 # ...and of the peak itself, which settles ties in favour of less memory.
@@ -84,21 +88,38 @@ def solve(problem: Problem, memory_limit: float | None, seconds: float) -> Solut
     constraints = [optimize.LinearConstraint(links, matrix.lower, matrix.upper)]
     if dense:
         constraints.append(optimize.LinearConstraint(np.array(dense), -np.inf, bounds))
-    binaries = sum(len(cost) for cost in problem.nodes)
-    # The relaxation is mostly integral, and far quicker to solve.
-    for integers in (0, binaries):
-        result = optimize.milp(
-            np.append(objective, [1, _OVERSHOOT]),
-            integrality=np.arange(len(costs) + 2) < integers,
+    binaries = np.arange(len(costs) + 2) < sum(len(cost) for cost in problem.nodes)
+    objective, deadline = np.append(objective, [1, _OVERSHOOT]), time.monotonic() + seconds
+
+    def run(integers: Any, upper: Any, most_seconds: float = math.inf) -> Any:
+        left = max(min(deadline - time.monotonic(), most_seconds), 1e-3)
+        return optimize.milp(
+            objective,
+            integrality=integers,
+            bounds=optimize.Bounds(0, upper),
             constraints=constraints,
-            options={"time_limit": seconds, "mip_rel_gap": _GAP},
+            options={"time_limit": left, "mip_rel_gap": _GAP},
         )
-        if result.x is None:
+
+    # The relaxation is quick and mostly integral. If not, the candidates that it uses come next.
+    best = run(None, np.inf)
+    if best.status != 0:
+        return None
+    bound, used = best.fun, best.x > 1e-6
+    if used[binaries].sum() > len(problem.nodes):
+        best = run(binaries, np.where(binaries & ~used, 0, np.inf))
+        if best.x is None:
             return None
-        taken = [result.x[matrix.columns[node,]] for node in range(len(problem.nodes))]
-        if min(shares.max() for shares in taken) > 1 - 1e-6:
-            break
-    return Solution([int(shares.argmax()) for shares in taken], result.mip_gap or 0.0)
+        is_small = len(costs) <= _SMALL
+        if best.fun > bound * (1 + (_GAP if is_small else _LARGE_GAP)):
+            whole = run(binaries, np.inf, math.inf if is_small else _LARGE_SECONDS)
+            if whole.x is not None:
+                best, bound = (
+                    min(best, whole, key=lambda r: r.fun),
+                    max(bound, whole.mip_dual_bound),
+                )
+    picks = [int(best.x[matrix.columns[node,]].argmax()) for node in range(len(problem.nodes))]
+    return Solution(picks, max(1 - bound / best.fun, 0) if best.fun else 0)
 
 
 class _Matrix:

@@ -101,9 +101,11 @@ class Workbench:
 
     def has_own_placements(self, mesh: ProcessMesh, config: Config) -> bool:
         """Whether the model or the loss places values itself, and so needs this very mesh."""
-        return not config.style_sections and (
-            self.programs(mesh, config).objective is not self._objectives.get(None)
-        )
+        bare = config.model_copy(update={"mp_config": None, "cp_config": None})
+        return self.programs(mesh, bare).objective is not self._objectives.get(None)
+
+    def is_free_of_pins(self, sketch: Sketch) -> bool:
+        return sketch.programs.objective is self._objectives.get(None)
 
     def rows(self, config: Config) -> int:
         return -(-self.example.rows // config.accumulate_steps)

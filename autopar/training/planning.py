@@ -1,5 +1,6 @@
 """The search around the integer program: mesh shape, recompute, accumulation and pipeline depth."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +10,6 @@ from typing import Any
 from rich.filesize import decimal
 
 from autopar.errors import AutoparError
-from autopar.planner.graph import Graph
 from autopar.planner.search import MeshSearch, Placement
 from autopar.program.recompute import has_blocks
 from autopar.sharding.mesh import ProcessMesh, describe
@@ -21,10 +21,8 @@ from autopar.training.separability import scales_with_rows, why_inseparable
 BASELINES = {"data parallel": 0, "FSDP": 3}
 # The integer program's time is this close to the lowered program's.
 _SLACK = 1.02
-# A more intricate plan must promise this much...
+# A more intricate plan must be able to gain this much.
 _WORTHWHILE = 1.02
-# ...and a mesh that starts out this much slower than the best is given up.
-_PROMISING = 1.15
 _TIGHTENINGS = 4
 # A pipeline can pay only if this share of the step goes to collectives.
 _PIPELINE_THRESHOLD = 0.1
@@ -60,7 +58,8 @@ class Planning:
 
     @property
     def best(self) -> Candidate:
-        return min(self.found or self._fallbacks, key=self._rank)
+        has_fit = self._to_beat < math.inf
+        return min(self.found if has_fit else self.found + self._fallbacks, key=self._rank)
 
     @property
     def least_compute_seconds(self) -> float:
@@ -80,6 +79,13 @@ class Planning:
             )
         if self.best.memory_bytes > self.limit:
             raise self.too_large(self.best.memory)
+        return self.best
+
+    def reprice(self, candidate: Candidate, seconds: float, memory: Mapping[str, int]) -> Candidate:
+        """Give a pipeline its real figures, drop the others, and return the best again."""
+        real = dataclasses.replace(candidate, seconds=seconds, memory=memory)
+        self.found = [real, *(other for other in self.found if not other.config.pp_config)]
+        self.alternatives["pipeline"] = real
         return self.best
 
     def too_large(self, memory: Mapping[str, int]) -> AutoparError:
@@ -144,7 +150,6 @@ class Planning:
                 self._advise_accumulation(steps[0], self._why_inseparable)
                 return
             for count in steps[:3]:
-                # Nothing that recomputes can beat a plan that is already faster than its compute.
                 is_hopeless = self._least_compute(config) * _WORTHWHILE >= self._to_beat
                 if is_hopeless or not self._has_time() or not self._may_accumulate(count):
                     break
@@ -197,22 +202,23 @@ class Planning:
     def _weigh(self, config: Config) -> None:
         self._weigh_baselines(config)
         slower, least, squeezed = 0, math.inf, math.inf
-        previous: tuple[Graph, int, Placement] | None = None
         for mesh in self.meshes:
-            floor = self._least_compute(config) * _WORTHWHILE * (previous is not None)
+            floor = self._least_compute(config) * _WORTHWHILE * (mesh is not self.meshes[0])
             if slower >= 2 or self._to_beat <= floor or not self._has_time():
                 break
-            graph, began = self.bench.sketch(mesh, config).graph, time.monotonic()
+            sketch = self.bench.sketch(mesh, config)
+            graph, began = sketch.graph, time.monotonic()
             search = MeshSearch(graph, self.bench.cluster, tuple(mesh.shape), self._deadline)
-            like = previous[2] if previous and previous[:2] == (graph, mesh.ndim) else None
-            fastest = search.fastest(like, self._to_beat * _PROMISING)
+            # Pins name the axes of their own mesh, which the hint lacks.
+            is_free = mesh.ndim > 1 and self.bench.is_free_of_pins(sketch)
+            splits_rows = is_free and self.bench.rows(config) % mesh.shape[0] == 0
+            fastest = search.fastest(sketch.data_parallel if splits_rows else None)
             if not self._fit(mesh, config, search, fastest):
                 squeezed = min(squeezed, fastest.seconds)
             self.solve_seconds += time.monotonic() - began
             # More ways of splitting the model cost more traffic, so the times soon only rise.
             slower = slower + 1 if fastest.seconds > max(least, self._to_beat) else 0
             least = min(least, fastest.seconds) if mesh.ndim > 1 else least
-            previous = (graph, mesh.ndim, fastest)
         self._has_time()
         self._is_squeezed = squeezed < self._to_beat or self._to_beat == math.inf
 

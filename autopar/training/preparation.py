@@ -94,10 +94,6 @@ class Preparation:
                 return self._prepared(self.mesh, config, saved.choices, plan)
             if saved.choices is not None:
                 # The rest of a searched plan is found anew around the changes.
-                fixed = {key: getattr(config, key) for key in ("recompute", "accumulate_steps")}
-                config = config.model_copy(
-                    update={"auto_config": config.auto_config or AutoConfig(), **fixed}
-                )
                 return self._automatic(config, agree)
         elif not config.is_manual or config.auto_config is not None:
             return self._automatic(config, agree)
@@ -120,8 +116,8 @@ class Preparation:
     def _unsearched(self, config: Config) -> Prepared:
         """With one device there is nothing to choose, and with no step nothing to choose by."""
         if config.is_manual:
-            names = meshes_to_weigh(config, self.make_mesh, self.devices)
-            return self._prepared(self.mesh or names[0], config)
+            mesh = self.mesh or meshes_to_weigh(config, self.make_mesh, self.devices)[0]
+            return self._prepared(mesh, config)
         mesh = self.mesh or self.make_mesh({"dp": -1})
         if self.devices > 1:
             mesh = mesh if mesh.ndim == 1 else ProcessMesh(mesh.process_ids, ["dp"])
@@ -131,53 +127,38 @@ class Preparation:
 
     def _search(self, config: Config) -> Prepared:
         assert self.loss_fn is not None and self.example is not None
-        auto, cluster = config.auto_config or AutoConfig(), self.cluster
-        bench = Workbench(self.frontend, self.update, self.loss_fn, self.example, cluster)
-        meshes = (
-            [self.mesh]
-            if self.mesh
-            else bench.accepted(meshes_to_weigh(config, self.make_mesh, self.devices), config)
-        )
-        limit = (
-            round(_USABLE_MEMORY * cluster.memory)
-            if auto.memory_limit is None
-            else int(auto.memory_limit)
-        )
-        budget = limit
+        auto = config.auto_config or AutoConfig()
+        bench = Workbench(self.frontend, self.update, self.loss_fn, self.example, self.cluster)
+        meshes, make_mesh = [self.mesh] if self.mesh else [], None if self.mesh else self.make_mesh
+        if make_mesh:
+            meshes = bench.accepted(meshes_to_weigh(config, make_mesh, self.devices), config)
+        usable = _USABLE_MEMORY * self.cluster.memory
+        limit = budget = int(usable if auto.memory_limit is None else auto.memory_limit)
         for _ in range(1 + _RETRIES):
-            planning = Planning(
-                bench,
-                config,
-                meshes,
-                None if self.mesh else self.make_mesh,
-                limit,
-                budget,
-                auto.time_limit,
-            )
+            planning = Planning(bench, config, meshes, make_mesh, limit, budget, auto.time_limit)
             best = planning.run()
-            mesh = best.mesh
-            if (
-                not self.mesh
-                and not config.is_manual
-                and mesh.ndim == 1
-                and best.choices
-                and best.choices.data_axis is None
-            ):
-                mesh = ProcessMesh(mesh.process_ids, ["mp"])
-            prepared = self._prepared(mesh, best.config, best.choices)
-            if not isinstance(prepared.programs, PipelinePrograms):
-                bench.sharing_traces(prepared.programs)
+            prepared = self._built(best, bench)
+            if prepared.plan.pipeline and not config.pp_config:
+                best = planning.reprice(best, prepared.plan.step_seconds, prepared.plan.memory)
+                prepared = prepared if best.config.pp_config else self._built(best, bench)
             plan = prepared.plan
             if plan.memory_bytes <= limit:
-                prepared.plan = dataclasses.replace(
-                    plan, search=_record(planning, best, plan, limit)
-                )
+                search = _record(planning, best, plan, limit)
+                prepared.plan = dataclasses.replace(plan, search=search)
                 return prepared
-            if best.memory_bytes > budget:
-                break
-            # The real optimizer needs more room than the sketch's.
-            budget = min(limit - (plan.memory_bytes - best.memory_bytes), best.memory_bytes - 1)
+            # The real step needs more room than its sketch, as for the optimizer's temporaries.
+            budget = min(budget, best.memory_bytes) - (plan.memory_bytes - limit)
         raise planning.too_large(plan.memory)
+
+    def _built(self, candidate: Candidate, bench: Workbench) -> Prepared:
+        mesh, config, choices = candidate.mesh, candidate.config, candidate.choices
+        is_unnamed = not self.mesh and not config.is_manual and mesh.ndim == 1
+        if is_unnamed and choices and choices.data_axis is None:
+            mesh = ProcessMesh(mesh.process_ids, ["mp"])
+        prepared = self._prepared(mesh, config, choices)
+        if not config.pp_config:
+            bench.sharing_traces(prepared.programs)
+        return prepared
 
     def _prepared(
         self,
@@ -225,17 +206,16 @@ class Preparation:
 
 def _record(planning: Planning, best: Candidate, plan: Plan, limit: int) -> Search:
     """What the sketch leaves out, such as gradient clipping, is added to each alternative."""
+    seconds, room = plan.step_seconds - best.seconds, plan.memory_bytes - best.memory_bytes
     alternatives = [
         Alternative(
             name + other.settings,
-            other.seconds + plan.step_seconds - best.seconds
-            if not plan.pipeline
-            else other.seconds * plan.step_seconds / best.seconds,
+            other.seconds + seconds,
             other.traffic_bytes,
-            other.memory_bytes + (0 if plan.pipeline else plan.memory_bytes - best.memory_bytes),
+            other.memory_bytes + room,
         )
         for name, other in planning.alternatives.items()
-        if other is not best
+        if not (name == "pipeline" and plan.pipeline)
     ]
     gap = best.gap
     if planning.timed_out:

@@ -17,6 +17,7 @@ from autopar.planner.blocks import fold_blocks
 from autopar.planner.cluster import Cluster
 from autopar.planner.costs import Estimate, estimate
 from autopar.planner.graph import Graph, Task, whole_bytes
+from autopar.planner.groups import UPDATE
 from autopar.planner.sites import identity_rule
 from autopar.program.amp import lower_precision
 from autopar.program.ir import BARRIER, Op, Program, Value
@@ -33,8 +34,6 @@ from autopar.training.batches import BatchType
 from autopar.training.layouts import ParamLayout, rows_layout
 from autopar.training.objective import Microbatch, finish
 from autopar.training.programs import Programs
-
-_UPDATE = "update"
 
 
 class FoldedObjective:
@@ -132,10 +131,15 @@ class Sketch:
         }
         weights = {weight: paths[index] for index, weight in self.weights.items()}
         regather = programs.dp.reshard_after_forward
-        task = Task(
-            self.program, weights, self.ties, pinned, computed, self.repeats, regather, [_UPDATE]
-        )
+        task = Task(self.program, weights, self.ties, pinned, computed, self.repeats, regather)
         return Graph(task)
+
+    @cached_property
+    def data_parallel(self) -> Program:
+        """Placed with the batch's rows split, which is where a search on several dims starts."""
+        inputs = enumerate(self.program.inputs)
+        layouts = {i: rows_layout(v.shape, 0 if v in self.batch else None) for i, v in inputs}
+        return propagate(self.program.replace(mesh=ProcessMesh([0, 1])), Pins(layouts))
 
     def price(
         self,
@@ -203,7 +207,7 @@ class Sketch:
             new = tuple(Value(value.aval) for value in old)
             rule = identity_rule(*(tuple(v.aval for v in side) for side in ((grad, *old), new)))
             stamps: dict[str, Any] = {"path": self.objective.paths[index], "role": OpRole.OPTIMIZE}
-            self.updates[index] = Op(_UPDATE, (grad, *old), new, rule=rule, **stamps)
+            self.updates[index] = Op(UPDATE, (grad, *old), new, rule=rule, **stamps)
             replaced = [position, *range(len(inputs), len(inputs) + len(dtypes))]
             ties.update(zip(range(len(outputs), len(outputs) + len(new)), replaced))
             inputs += old[1:]
@@ -250,7 +254,7 @@ def _everything_in(op: Op, layout: Layout) -> Strategy:
 
 
 def _moments(programs: Programs) -> list[tuple[Any, ...] | None]:
-    """For each parameter, the dtypes of the optimizer's like arrays. None if it takes no gradient."""
+    """For each parameter, the dtypes of the optimizer's like arrays, or None if it is frozen."""
     params = jax.tree.flatten_with_path(programs.frontend.params)[0]
     shapes = {keys: leaf.shape for keys, leaf in params}
     found: dict[Any, list[Any]] = {keys: [] for keys in shapes}

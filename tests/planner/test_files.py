@@ -91,7 +91,7 @@ def test_a_pinned_change_is_planned_around(plan):
 
 
 def test_a_plan_for_another_model_or_mesh_is_refused(plan):
-    with pytest.raises(ap.AutoparError, match=r"another model.*\[512\] in the plan and \[256\]"):
+    with pytest.raises(ap.AutoparError, match=r"another model.*\[512, 64\] in the plan and \[256"):
         trainer_for(stack(layers=4, width=64, hidden=256), plan=plan)
     with pytest.raises(ap.AutoparError, match=r"another model.*blocks\.3.*missing in the model"):
         trainer_for(stack(layers=3, width=64, hidden=512), plan=plan)

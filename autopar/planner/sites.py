@@ -13,7 +13,7 @@ from autopar.plan.propagation import fixed_strategy
 from autopar.program.ir import BARRIER, PIN, Op, Program, Value
 from autopar.program.stamps import UNSET, OpRole
 from autopar.rules.factors import Rule, Signature, declare
-from autopar.sharding.layout import State
+from autopar.sharding.layout import Layout, State
 
 # Mesh axis -> the state that a value must have on it.
 Pinned = Mapping[int, State]
@@ -81,7 +81,7 @@ class Sites:
         ports += [([], [value]) for value in op.outputs]
         for (inputs, outputs), layout in zip(ports, strategy.inputs + strategy.outputs):
             self._port(inputs, outputs, op, "port")
-            self.all[-1].pinned = {axis: layout.state(axis) for axis in range(max(mesh.ndim, 2))}
+            self.all[-1].pinned = on_every_axis(layout, mesh.ndim)
 
     def _branches(self, op: Op, trips: int) -> None:
         for outer, *inners in zip(op.inputs[1:], *(body.inputs for body in op.bodies)):
@@ -114,6 +114,11 @@ class Sites:
     ) -> None:
         avals = (tuple(value.aval for value in values) for values in (inputs, outputs))
         self.all.append(Site(identity_rule(*avals), tuple(inputs), tuple(outputs), op, kind))
+
+
+def on_every_axis(layout: Layout, mesh_ndim: int) -> Pinned:
+    """What is traced on a mesh of one dim also serves those of two."""
+    return {axis: layout.state(axis) for axis in range(max(mesh_ndim, 2))}
 
 
 @lru_cache(maxsize=4096)

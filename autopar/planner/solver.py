@@ -18,7 +18,8 @@ from autopar.planner.costs import UNHIDDEN, step_seconds
 COMPUTE, BLOCKING, BACKGROUND, MEMORY = range(4)
 _GAP = 0.002
 # Closing the gap of a problem with more variables costs more time than it is likely to save.
-_SMALL, _LARGE_GAP, _LARGE_SECONDS = 1000, 0.03, 1
+_SMALL, _LARGE_GAP = 1000, 0.03
+_SMALL_SECONDS, _LARGE_SECONDS = 10, 1
 # In units of the least compute time: the price of a limit's worth of bytes over the limit...
 _OVERSHOOT = 1e4
 # ...and of the peak itself, which settles ties in favour of less memory.
@@ -112,7 +113,7 @@ def solve(problem: Problem, memory_limit: float | None, seconds: float) -> Solut
             return None
         is_small = len(costs) <= _SMALL
         if best.fun > bound * (1 + (_GAP if is_small else _LARGE_GAP)):
-            whole = run(binaries, np.inf, math.inf if is_small else _LARGE_SECONDS)
+            whole = run(binaries, np.inf, _SMALL_SECONDS if is_small else _LARGE_SECONDS)
             if whole.x is not None:
                 best, bound = (
                     min(best, whole, key=lambda r: r.fun),

@@ -16,7 +16,13 @@ from autopar.planner.topologies import mesh_to_compile_for
 from autopar.sharding.dispatch import no_ambient_mesh
 from autopar.sharding.mesh import MeshLike, ProcessMesh, as_mesh, describe, resolve_sizes
 from autopar.training.config import parse_config
-from autopar.training.parallelize import PlanLike, as_plan, example_of, make_frontend
+from autopar.training.parallelize import (
+    PlanLike,
+    as_plan,
+    example_of,
+    make_frontend,
+    rare_collections,
+)
 from autopar.training.pipeline_programs import Staged
 from autopar.training.preparation import Preparation, Prepared
 from autopar.training.reporting import cluster_of
@@ -91,7 +97,7 @@ def dry_run(
         raise AutoparError(
             f"The mesh {describe(given)} does not fit {target.name}. Use a smaller one."
         )
-    with no_ambient_mesh():
+    with no_ambient_mesh(), rare_collections():
         frontend = make_frontend(model, variables, loss_fn, example_batch, seed)
         preparation = Preparation(
             frontend, optimizer, loss_fn, example, given, make_mesh, target, target.devices

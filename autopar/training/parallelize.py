@@ -1,7 +1,9 @@
 """From a model, an optimizer and a loss to a Trainer."""
 
+import contextlib
+import gc
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -63,7 +65,7 @@ def parallelize(
         example_of(loss_fn, example_batch),
         as_plan(plan),
     )
-    with no_ambient_mesh():
+    with no_ambient_mesh(), rare_collections():
         given = get_mesh() if mesh is None else as_mesh(mesh)
         if given is not None:
             given.jax_mesh  # noqa: B018 - refuses a mesh that does not fit the devices
@@ -90,6 +92,17 @@ def parallelize(
     if isinstance(model, StoredModel):
         trainer.load_weights(model.weights)
     return trainer
+
+
+@contextlib.contextmanager
+def rare_collections() -> Iterator[None]:
+    """Tracing a deep model makes millions of lasting objects, which the collector keeps walking."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 200_000), *thresholds[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def example_of(loss_fn: Callable[..., Any] | None, example_batch: Any) -> BatchType | None:

@@ -18,7 +18,7 @@ from autopar.planner.cluster import Cluster
 from autopar.planner.costs import Estimate, estimate
 from autopar.planner.graph import Graph, Task, whole_bytes
 from autopar.planner.groups import UPDATE
-from autopar.planner.sites import identity_rule
+from autopar.planner.sites import identity_rule, on_every_axis
 from autopar.program.amp import lower_precision
 from autopar.program.ir import BARRIER, Op, Program, Value
 from autopar.program.pruning import prune, read_values
@@ -126,9 +126,8 @@ class Sketch:
                 pinned[weight][axis] = programs.params[index].stored.state(axis)
             for index, op in self.updates.items():
                 pinned[op.outputs[0]] = {axis: programs.params[index].update.state(axis)}
-        pinned |= {
-            value: dict.fromkeys(range(max(programs.mesh.ndim, 2))) for value in self.mutables
-        }
+        for value in self.mutables:
+            pinned[value] = dict(on_every_axis(Layout.replicated(value.ndim), programs.mesh.ndim))
         weights = {weight: paths[index] for index, weight in self.weights.items()}
         regather = programs.dp.reshard_after_forward
         task = Task(self.program, weights, self.ties, pinned, computed, self.repeats, regather)

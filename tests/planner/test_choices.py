@@ -1,6 +1,7 @@
 """What the planner chooses for clusters that are not here."""
 
 import functools
+import importlib.util
 import re
 
 import jax
@@ -143,6 +144,16 @@ def test_a_dry_run_compiles_what_it_planned():
     )
     with pytest.raises(ap.AutoparError, match="Only one TPU slice"):
         ap.dry_run(case.model, ADAM, *case[1:], cluster="h100-2").compile()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
+def test_the_tpu_compiler_accepts_a_plan_with_no_tpu():
+    case = abstract_stack(2, 1024, 4096, 8192)
+    result = ap.dry_run(case.model, ADAM, *case[1:], cluster="v5e-4")
+    held = result.compile()["step"].memory_analysis().argument_size_in_bytes
+    inputs = sum(result.plan.memory[what] for what in ("parameters", "optimizer state", "batch"))
+    assert held == pytest.approx(inputs, rel=0.05)
 
 
 def test_a_dry_run_makes_no_weights():

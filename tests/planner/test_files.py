@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -14,6 +16,7 @@ import autopar as ap
 from autopar.cli.config import load_config
 from autopar.cli.main import main
 from autopar.models import Llama, LlamaConfig
+from autopar.plan.files import to_json
 from autopar.training.planning import Planning
 from benchmarks.hlo_traffic import traffic
 from support.unseen_models import stack
@@ -43,6 +46,14 @@ def test_a_saved_plan_is_reused_with_no_search(plan, tmp_path, no_search):
     plan.save(tmp_path / "new" / "plan.json")
     assert ap.Plan.load(tmp_path / "new" / "plan.json") == plan
     assert trainer_for(plan=tmp_path / "new" / "plan.json").plan == plan
+
+
+def test_other_processes_build_the_first_one_s_plan(plan, no_search, monkeypatch):
+    module = sys.modules["autopar.training.parallelize"]
+    monkeypatch.setattr(module, "decided_once", lambda search: to_json(plan))
+    monkeypatch.setattr(module, "jax", Mock(wraps=jax, process_count=lambda: 2))
+    monkeypatch.setattr(module, "Trainer", Mock())
+    assert trainer_for().plan == plan
 
 
 def test_a_plan_of_the_first_format_still_runs(no_search):

@@ -72,6 +72,7 @@ def run_rank(folder: Path, names: list[str], turns: int) -> None:
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     results = {}
     for name in names:
+        print(f"Measuring {name}", flush=True)
         workload = WORKLOADS[name]
         weights = weights_of(workload.model())
         steps = {layout: make_step(layout, workload, weights) for layout in LAYOUTS}

@@ -76,7 +76,8 @@ class Survey:
             if not (op.outputs and op.outputs[0] in self.origins)
             and (name := label(index)) is not None
         ]
-        layers, seen = [], set()
+        layers: list[Layer] = []
+        seen = set()
         for name, run in itertools.groupby(labelled, lambda pair: pair[0]):
             indices = [index for _, index in run]
             if name not in seen:

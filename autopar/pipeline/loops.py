@@ -164,7 +164,8 @@ class Loop:
 
     def _feeders(self) -> tuple[list[Op], dict[Value, tuple[Value, ...]]]:
         """For each input of the body: its one value, or its value for each microbatch."""
-        op, ops, operands = self._op, [], {}
+        op, ops = self._op, []
+        operands: dict[Value, tuple[Value, ...]] = {}
         scanned = op.params["consts"] + self._carry
         for index, (outer, inner) in enumerate(zip(op.inputs, self._body.inputs)):
             layout, inner_layout = op.placed.inputs[index], self._body.input_layouts[index]

@@ -31,7 +31,9 @@ _UNCHECKED: dict[str, Callable[..., Any]] = {
 def check_regions(forward_ops: Iterable[Op], mesh_dim: str) -> None:
     for op in forward_ops:
         if op.name == "shard_map":
-            named = [tuple(spec) for spec in (*op.params["in_specs"], *op.params["out_specs"])]
+            named: list[Any] = [
+                tuple(spec) for spec in (*op.params["in_specs"], *op.params["out_specs"])
+            ]
             named += [inner.params.get("axis_name") for inner in program_of(op.params["jaxpr"]).ops]
             if mesh_dim in jax.tree.leaves(named):
                 raise AutoparError(

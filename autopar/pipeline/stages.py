@@ -42,7 +42,7 @@ class Stages:
 
     def everywhere(self, x: jax.Array, stage: int) -> jax.Array:
         """One stage's array on the whole mesh. Every process must call this."""
-        copies = []
+        copies: list[jax.Array] = []
         for target in range(len(self.meshes)):
             if stage in self.local or target in self.local:
                 copies += [x] if target == stage else self.transfer([x], stage, target)(x)

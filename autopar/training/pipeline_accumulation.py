@@ -131,4 +131,4 @@ def _pieces(tree: Any, homes: Sequence[Home]) -> list[jax.Array]:
 def _joined(pieces: Sequence[jax.Array], homes: Sequence[Home], like: Any) -> Any:
     rest = iter(pieces)
     leaves = [join([next(rest) for _ in home.chunks], home.cut) for home in homes]
-    return jax.tree.structure(like).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)

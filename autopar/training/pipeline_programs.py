@@ -105,7 +105,7 @@ class PipelinePrograms(Programs):
             key = jax.random.fold_in(step_key(state), 0)
             leaves = jax.tree.leaves((variables.spread(state.params, state.mutables), key, arrays))
             outputs = evaluate(variables.program(chunked), *leaves)
-            return jax.tree.structure(result).unflatten(outputs)
+            return jax.tree.unflatten(jax.tree.structure(result), outputs)
 
         return self._lower(forward, arrays, {})
 

@@ -74,7 +74,8 @@ class StagedLeaf:
     def _in_place(self, pieces: Group, dim: int) -> jax.Array | None:
         """A stack as one array, if each stage holds one equal block of it."""
         axis, sizes = self.stages.axis, mesh_sizes(self.stages.mesh)
-        is_even = len({x.shape for x in [*pieces, *self.values]}) == 1 and not self.layout.dims[dim]
+        shapes = {x.shape for x in pieces} | {value.shape for value in self.values}
+        is_even = len(shapes) == 1 and not self.layout.dims[dim]
         if not is_even or self.held.stages != tuple(range(sizes[axis])):
             return None
         blocks = [shard.data for x in pieces for shard in x.addressable_shards]
@@ -134,6 +135,10 @@ class SplitStack(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(on_host(self.__jax_array__(), self._leaf.stages), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        arrays = (np.asarray(x) if isinstance(x, SplitStack) else x for x in args)
+        return getattr(ufunc, method)(*arrays, **kwargs)
 
     def __getitem__(self, index: Any) -> jax.Array:
         return self.__jax_array__()[index]

@@ -77,7 +77,8 @@ class PipelineTrainer(Trainer):
                 pieces[0] for _, pieces in self._part(lambda state: (state.step, state.rng))
             )
             key = step_key(self._shapes.replace(step=step, rng=rng))
-            return self._programs.frontend.export(*self._variables.structure.unflatten(leaves), key)
+            params, mutables = self._variables.structure.unflatten(leaves)
+            return self._programs.frontend.export(params, mutables, key)
 
     @cached_property
     def plan(self) -> Plan:

@@ -46,6 +46,6 @@ def test_the_shipped_config_with_a_stage_in_each_process(tmp_path):
         return [record[key] for record in records for key in ("loss", "eval_loss") if key in record]
 
     found = losses(nproc=2, devices=4)
-    alone = ["mesh={dp: 1}", "parallel={dp_config: {}}"]
+    alone = ["mesh={dp: 1}", "parallel.pp_config=null", "parallel.mp_config=null"]
     assert len(found) == 12
     np.testing.assert_allclose(found, losses(*alone, nproc=1, devices=1), rtol=1e-6)

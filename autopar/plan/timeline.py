@@ -43,7 +43,9 @@ class Timeline:
             + " A letter after it counts the stage's chunks." * self._is_interleaved
         )
         for stage, share in enumerate(self.work_shares):
-            lines.append(f"stage {stage} does {share:.0%} of the work, and holds {self._held(stage)}")
+            lines.append(
+                f"stage {stage} does {share:.0%} of the work, and holds {self._held(stage)}"
+            )
         return lines
 
     @property

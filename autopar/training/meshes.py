@@ -32,7 +32,7 @@ def meshes_to_weigh(config: Config, make_mesh: MakeMesh, devices: int) -> list[P
         others = ["mp" if data != "mp" else "mp2"]
     for sizes in itertools.product(divisors(devices)[devices > 1 :], repeat=len(others)):
         rest, left_over = divmod(devices, math.prod(sizes))
-        if not left_over and (rest > 1 or len(names) > (data in names)):
+        if not left_over and (rest > 1 or (names and data not in names)):
             shape = {data: rest} | dict(zip(others, sizes))
             stages = config.pp_config and config.pp_config.mesh_dim
             shapes.append(dict(sorted(shape.items(), key=lambda item: item[0] != stages)))

@@ -42,7 +42,7 @@ def resnet():
 
 def reference(case, trainer):
     """Plain JAX on one device, from the trainer's first weights: its loss and those weights."""
-    exported = jax.device_get(trainer.export())
+    exported = jax.tree.map(jnp.asarray, jax.device_get(trainer.export()))
     if isinstance(exported, nnx.Module):
         graph, params, rest = nnx.split(exported, nnx.Param, ...)
         return lambda p, batch: case.loss_fn(nnx.merge(graph, p, rest, copy=True), batch), params

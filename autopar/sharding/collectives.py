@@ -55,7 +55,9 @@ def _change_partial(x: Any, step: Step, mesh: jax.sharding.Mesh) -> Any:
         result = _reduce_scatter(x, step, mesh, reduce_type)
     else:
         stacked = [i for i, (axis, _) in enumerate(step.source.partial) if axis in step.axes]
-        result = _reduce(x, tuple(stacked), reduce_type)
+        # As one dim, or XLA would reduce over each mesh axis in turn, and send more.
+        pieces = jax.lax.collapse(jnp.moveaxis(x, stacked, range(len(stacked))), 0, len(stacked))
+        result = _reduce(pieces, (0,), reduce_type)
     averaged = group_size([axis for axis, kind in kinds.items() if kind == "avg"], sizes)
     return constrain(result / averaged if averaged > 1 else result, step.target, mesh)
 

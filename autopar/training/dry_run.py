@@ -23,7 +23,7 @@ from autopar.training.parallelize import (
     make_frontend,
     rare_collections,
 )
-from autopar.training.pipeline_programs import Staged
+from autopar.training.pipelined.programs import Staged
 from autopar.training.preparation import Preparation, Prepared
 from autopar.training.reporting import cluster_of
 

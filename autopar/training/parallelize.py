@@ -21,8 +21,8 @@ from autopar.training.batches import BatchType, inspect_batch
 from autopar.training.config import parse_config
 from autopar.training.first_state import first_state, take_weights
 from autopar.training.objective import call_loss
-from autopar.training.pipeline_programs import PipelinePrograms
-from autopar.training.pipeline_trainer import PipelineTrainer
+from autopar.training.pipelined.programs import PipelinePrograms
+from autopar.training.pipelined.trainer import PipelineTrainer
 from autopar.training.preparation import Preparation
 from autopar.training.programs import Programs
 from autopar.training.reporting import cluster_of

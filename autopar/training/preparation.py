@@ -15,15 +15,15 @@ from autopar.plan.report import Plan
 from autopar.planner.cluster import Cluster
 from autopar.sharding.mesh import ProcessMesh, describe
 from autopar.training.batches import BatchType
-from autopar.training.candidates import Candidate, Workbench
 from autopar.training.config import AutoConfig, Config, DpConfig, parse_config
-from autopar.training.meshes import MakeMesh, manual_mesh, meshes_to_weigh
-from autopar.training.pipeline_programs import PipelinePrograms
-from autopar.training.pipeline_report import pipeline_plan
-from autopar.training.planned import PlannedPrograms
-from autopar.training.planning import Planning
+from autopar.training.pipelined.programs import PipelinePrograms
+from autopar.training.pipelined.report import pipeline_plan
 from autopar.training.programs import Programs
 from autopar.training.reporting import step_plan, written
+from autopar.training.search.candidates import Candidate, Workbench
+from autopar.training.search.meshes import MakeMesh, manual_mesh, meshes_to_weigh
+from autopar.training.search.planned import PlannedPrograms
+from autopar.training.search.planning import Planning
 from autopar.training.update import Update
 
 # The rest is for what the estimate misses, and for the runtime's own buffers.

@@ -11,7 +11,6 @@ import numpy as np
 from autopar.errors import AutoparError
 from autopar.plan.report import Plan
 from autopar.sharding.dispatch import no_ambient_mesh
-from autopar.training import checkpoints
 from autopar.training.agreement import agreed_step, start_together
 from autopar.training.arguments import split_arguments
 from autopar.training.batches import BatchType, inspect_batch
@@ -22,6 +21,7 @@ from autopar.training.pieces import Piece
 from autopar.training.programs import Lowered, Programs
 from autopar.training.reporting import step_plan
 from autopar.training.runner import MeshRunner, Runner
+from autopar.training.saving import checkpoints
 from autopar.training.state import TrainState, step_key
 from autopar.training.verification import Verification, verify
 from autopar.training.weights import copies_weights, loaded

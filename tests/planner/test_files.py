@@ -17,7 +17,7 @@ from autopar.cli.config import load_config
 from autopar.cli.main import main
 from autopar.models import Llama, LlamaConfig
 from autopar.plan.files import to_json
-from autopar.training.planning import Planning
+from autopar.training.search.planning import Planning
 from benchmarks.hlo_traffic import traffic
 from support.unseen_models import stack
 

@@ -14,9 +14,9 @@ import numpy as np
 import optax
 
 import autopar as ap
-from autopar.training import checkpoint_arrays, checkpoints
 from autopar.training.agreement import decided_once
 from autopar.training.pieces import Piece
+from autopar.training.saving import checkpoint_arrays, checkpoints
 from autopar.training.state import TrainState
 from benchmarks.hlo_traffic import traffic
 from support.saved_model import LEVEL_3, TENSOR_PARALLEL, Net, batch, digest, losses, make

@@ -16,7 +16,7 @@ import pytest
 from flax import linen
 
 import autopar as ap
-from autopar.training import checkpoint_arrays
+from autopar.training.saving import checkpoint_arrays
 from support import processes, saved_model
 from support.saved_model import LEVEL_3, TENSOR_PARALLEL, batch, digest, losses, make
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from autopar.training import checkpoint_arrays, checkpoints
 from autopar.training.pieces import Piece, leaves_of, slices, to_host
+from autopar.training.saving import checkpoint_arrays, checkpoints
 from autopar.training.state import TrainState
 
 SPECS = [(None, None), ("a", None), (None, "b"), ("b", "a"), (None, ("a", "b"))]

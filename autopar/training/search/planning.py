@@ -13,10 +13,10 @@ from autopar.errors import AutoparError
 from autopar.planner.search import MeshSearch, Placement
 from autopar.program.recompute import has_blocks
 from autopar.sharding.mesh import ProcessMesh, describe
-from autopar.training.candidates import Candidate, Workbench, spread
 from autopar.training.config import Config, DpConfig, PpConfig
-from autopar.training.meshes import MakeMesh, divisors
-from autopar.training.separability import scales_with_rows, why_inseparable
+from autopar.training.search.candidates import Candidate, Workbench, spread
+from autopar.training.search.meshes import MakeMesh, divisors
+from autopar.training.search.separability import scales_with_rows, why_inseparable
 
 BASELINES = {"data parallel": 0, "FSDP": 3}
 # The integer program's time is this close to the lowered program's.

@@ -12,9 +12,9 @@ from autopar.plan.report import Plan, describe_program
 from autopar.plan.timeline import Timeline
 from autopar.planner.cluster import Cluster
 from autopar.sharding.placements import Shard
-from autopar.training.pipeline_costs import StageCosts
-from autopar.training.pipeline_homes import Held
-from autopar.training.pipeline_programs import PipelinePrograms, Staged
+from autopar.training.pipelined.costs import StageCosts
+from autopar.training.pipelined.homes import Held
+from autopar.training.pipelined.programs import PipelinePrograms, Staged
 from autopar.training.programs import Lowered
 
 

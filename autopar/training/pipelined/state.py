@@ -19,7 +19,7 @@ from autopar.sharding.dispatch import no_ambient_mesh
 from autopar.sharding.layout import Layout, Shape
 from autopar.sharding.tensors import unshard
 from autopar.training.pieces import Piece, Region, fill
-from autopar.training.pipeline_homes import Held
+from autopar.training.pipelined.homes import Held
 from autopar.training.state import Storage
 
 # A leaf's pieces.

@@ -22,7 +22,7 @@ from autopar.training.config import Config
 from autopar.training.layouts import ParamLayout
 from autopar.training.objective import Objective
 from autopar.training.programs import Programs
-from autopar.training.sketch import FoldedObjective, Priced, Sketch
+from autopar.training.search.sketch import FoldedObjective, Priced, Sketch
 from autopar.training.update import Update
 
 

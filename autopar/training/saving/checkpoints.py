@@ -18,9 +18,9 @@ import numpy as np
 
 from autopar.comm.agreement import on_each, on_first
 from autopar.errors import AutoparError
-from autopar.training import checkpoint_folders as folders
 from autopar.training.agreement import agreed_step
 from autopar.training.pieces import HostLeaf, Leaf, Piece, fill, leaves_of, to_host
+from autopar.training.saving import checkpoint_folders as folders
 from autopar.training.state import TrainState
 
 _BACKGROUND = "checkpoints"
@@ -94,7 +94,7 @@ def restore(
 def _write(
     folder: Path, step: int, leaves: Sequence[HostLeaf], keep: int | None, extra: Any
 ) -> None:
-    from autopar.training import checkpoint_arrays  # Orbax is slow to import
+    from autopar.training.saving import checkpoint_arrays  # Orbax is slow to import
 
     def write_share() -> None:
         _refuse_nan(leaves, step, folder.parent)
@@ -142,7 +142,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _read(folder: Path, leaves: Sequence[Leaf], pieces: Sequence[Piece]) -> list[Any]:
-    from autopar.training import checkpoint_arrays
+    from autopar.training.saving import checkpoint_arrays
 
     reading = "its index"
     try:

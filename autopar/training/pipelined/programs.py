@@ -33,8 +33,8 @@ from autopar.sharding.mesh import ProcessMesh, axis_of
 from autopar.training.batches import BatchType
 from autopar.training.config import Config
 from autopar.training.objective import Objective
-from autopar.training.pipeline_accumulation import ChunkedAccumulation, ChunkedVariables
-from autopar.training.pipeline_homes import Held, cuts_of, piece_stages, state_homes
+from autopar.training.pipelined.accumulation import ChunkedAccumulation, ChunkedVariables
+from autopar.training.pipelined.homes import Held, cuts_of, piece_stages, state_homes
 from autopar.training.programs import Lowered, Programs
 from autopar.training.state import TrainState, step_key
 

@@ -15,9 +15,9 @@ from autopar.training.batches import BatchType, feed, inspect_batch
 from autopar.training.first_state import first_state, take_weights
 from autopar.training.objective import StepOutput
 from autopar.training.pieces import Piece
-from autopar.training.pipeline_programs import PipelinePrograms, Staged
-from autopar.training.pipeline_report import pipeline_plan
-from autopar.training.pipeline_state import Group, StagedLeaf, grouped, on_host, staged_leaves
+from autopar.training.pipelined.programs import PipelinePrograms, Staged
+from autopar.training.pipelined.report import pipeline_plan
+from autopar.training.pipelined.state import Group, StagedLeaf, grouped, on_host, staged_leaves
 from autopar.training.programs import Lowered
 from autopar.training.runner import Runner
 from autopar.training.state import Storage, TrainState, step_key

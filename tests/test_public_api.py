@@ -7,6 +7,7 @@ import dataclasses
 import enum
 import importlib
 import inspect
+import re
 import subprocess
 import sys
 import typing
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import pydantic
 
+import autopar as ap
 from autopar.cli.config import RunConfig
 from autopar.training.config import Config
 
@@ -21,12 +23,14 @@ SNAPSHOT = Path(__file__).with_name("public_api.txt")
 MODULES = ("autopar", "autopar.comm", "autopar.passes", "autopar.models")
 # autopar makes these, so users never call their constructors.
 MADE_FOR_THE_USER = ("Trainer", "Plan", "Program", "PartialArray")
+INTERNAL_FIELDS = ("recipe", "search")
 
 
 def signature(function):
     found = inspect.signature(function)
     bare = [p.replace(annotation=p.empty) for p in found.parameters.values() if p.name != "self"]
-    return str(found.replace(parameters=bare, return_annotation=found.empty))
+    text = str(found.replace(parameters=bare, return_annotation=found.empty))
+    return re.sub(r"<\S+ object at \w+>", "...", text)
 
 
 def describe(name, value):
@@ -50,13 +54,11 @@ def config_keys(prefix, model):
 
 def members():
     """Of the classes whose members the manual lists."""
-    import autopar as ap
-
     for cls in (ap.Trainer, ap.Plan, ap.ProcessMesh):
         fields = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
         for name in sorted({*fields, *dir(cls)}):
             member = getattr(cls, name, None)
-            if not name.startswith("_"):
+            if not name.startswith("_") and name not in INTERNAL_FIELDS:
                 yield f"autopar.{cls.__name__}.{name}" + (
                     signature(member) if callable(member) else ""
                 )

@@ -84,7 +84,7 @@ class LinenFrontend(Frontend):
             run = nn.apply(fn, self._model, mutable=DenyList("params"))
             result, after = run({"params": params, **mutables}, rngs=rngs)
         kept = jax.tree.leaves(nn.unbox({name: after[name] for name in mutables}))
-        return result, jax.tree.structure(mutables).unflatten(kept)
+        return result, jax.tree.unflatten(jax.tree.structure(mutables), kept)
 
     def export(self, params: Any, mutables: Any, key: jax.Array) -> dict[str, Any]:
         return {"params": params, **mutables}
@@ -125,7 +125,8 @@ def _describe(seen: Mapping[str, nn.Module], shapes: Mapping[str, Any]) -> dict[
         owned[dotted(parents)][name] = path
     modules = {}
     for path, params in owned.items():
-        module, dims = seen.get(path), {}
+        module = seen.get(path)
+        dims: dict[str, Any] = {}
         if isinstance(module, nn.DenseGeneral):
             outputs = rank_of(module.features)
             dims = {"out_dim": -outputs, "in_dim": -outputs - rank_of(module.axis)}

@@ -66,7 +66,7 @@ class NnxFrontend(Frontend):
         self._graph = graph
         # Metadata made anew, such as an initializer, would not compare equal to the first.
         structure = jax.tree.structure((self.params, self.mutables))
-        return structure.unflatten(jax.tree.leaves((params, mutables)))
+        return jax.tree.unflatten(structure, jax.tree.leaves((params, mutables)))
 
     def apply(
         self,
@@ -86,13 +86,13 @@ class NnxFrontend(Frontend):
             aliases.setdefault(id(module), []).append(path)
         for module in {id(module): module for _, module in _walk(model)}.values():
             paths = aliases[id(module)]
-            module.__class__ = _scoped(type(module))
+            module.__class__ = _scoped(module.__class__)
             module._autopar_site = _Site(paths[0], sum((hooks.get(p, ()) for p in paths), ()))
         with nnx.use_eager_sharding(False):
             result = fn(model)
         after = dict(nnx.to_flat_state(nnx.state(model)))
         kept = [after[path] for path, _ in nnx.to_flat_state(mutables)]
-        return result, jax.tree.structure(mutables).unflatten(jax.tree.leaves(kept))
+        return result, jax.tree.unflatten(jax.tree.structure(mutables), jax.tree.leaves(kept))
 
     def export(self, params: Any, mutables: Any, key: jax.Array) -> nnx.Module:
         def seeded(path: str, old: Any) -> jax.Array:
@@ -103,7 +103,7 @@ class NnxFrontend(Frontend):
             return jax.random.split(new, old.shape) if old.shape else new
 
         leaves, structure = jax.tree.flatten(self._rngs)
-        rngs = structure.unflatten(map(seeded, leaf_paths(self._rngs), leaves))
+        rngs = jax.tree.unflatten(structure, map(seeded, leaf_paths(self._rngs), leaves))
         return self._merge(params, rngs, mutables)
 
 

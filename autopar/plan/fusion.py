@@ -30,7 +30,7 @@ def fused_values(level: Program) -> set[Value]:
     readers: dict[Value, list[Op | None]] = defaultdict(list)
     for value in level.outputs:
         readers[value].append(None)
-    fused = set()
+    fused: set[Value] = set()
     for op in reversed(level.body):
         if is_alias(op) and op.name != BARRIER:
             readers[op.inputs[0]] += readers[op.outputs[0]]

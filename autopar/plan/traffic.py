@@ -80,7 +80,8 @@ def _manual_sends(jaxpr: Any, mesh: ProcessMesh, trips: int) -> Iterator[tuple[A
                 n for n in (given if isinstance(given, tuple) else [given]) if n in mesh.dim_names
             )
             ways = group_size(map(mesh.dim_names.index, names), tuple(mesh.shape))
-            for aval in (var.aval for var in eqn.invars):
+            avals: list[Any] = [var.aval for var in eqn.invars]
+            for aval in avals:
                 held = math.prod(aval.shape) * aval.dtype.itemsize
                 yield kind, held * share(ways) * trips, names, aval.shape, ""
         for inner in core.jaxprs_in_params(eqn.params):

@@ -25,7 +25,7 @@ def measured_figures(cluster: Cluster) -> dict[str, Any]:
             "the cluster itself, with ap.Cluster.detect().measure()."
         )
     near = min(cluster.link_devices, len(devices))
-    mesh = Mesh(np.reshape(devices, (-1, near)), ("far", "near"))  # type: ignore[arg-type]
+    mesh = Mesh(np.array(devices).reshape(-1, near), ("far", "near"))
     side = 384 if cluster.chip == "cpu" else 4096
     seconds, size = partial(_seconds, mesh), 4 * side * side
     idle = seconds(jnp.negative, 1)

@@ -106,8 +106,8 @@ class Sites:
                 self._port([outer], inners, op, "port" if is_hoisted else "link")
         for inner in op.bodies:
             self._level(inner, trips * op.params.get("length", 1))
-        for result, stack in list(zip(body.outputs, op.outputs))[len(carried) :]:
-            self._port([result], [stack], op, "stack")
+        for row, stack in list(zip(body.outputs, op.outputs))[len(carried) :]:
+            self._port([row], [stack], op, "stack")
 
     def _port(
         self, inputs: Sequence[Value], outputs: Sequence[Value], op: Op | None, kind: str

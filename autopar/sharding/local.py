@@ -27,7 +27,7 @@ from autopar.sharding.tensors import (
     move,
 )
 
-_REDUCERS = {"sum": jnp.sum, "avg": jnp.mean, "max": jnp.max, "min": jnp.min}
+_REDUCERS: dict[str, Any] = {"sum": jnp.sum, "avg": jnp.mean, "max": jnp.max, "min": jnp.min}
 
 
 def from_local(pieces: Sequence[Any], mesh: MeshLike, placements: Sequence[Placement]) -> Any:
@@ -87,7 +87,7 @@ def local_map(
 
         def local(*blocks: Any) -> Any:
             local_leaves = (dict(zip(arrays, blocks)).get(i, x) for i, x in enumerate(leaves))
-            return fn(*tree.unflatten(local_leaves), **kwargs)
+            return fn(*jax.tree.unflatten(tree, local_leaves), **kwargs)
 
         operands = [_provide(leaves[i], layout, on, traced) for i, layout in zip(arrays, inputs)]
         if traced:
@@ -127,9 +127,14 @@ def _run(
             lambda *bs: jax.tree.leaves(local(*bs)), mesh.jax_mesh, xs, inputs, outputs
         )
 
-    return trees[0].unflatten(
-        _reduce_stack(x, layout, mesh) if isinstance(x, jax.core.Tracer) else wrap(x, mesh, layout)
-        for x, layout in zip(jax.jit(run)(*operands), outputs)
+    return jax.tree.unflatten(
+        trees[0],
+        [
+            _reduce_stack(x, layout, mesh)
+            if isinstance(x, jax.core.Tracer)
+            else wrap(x, mesh, layout)
+            for x, layout in zip(jax.jit(run)(*operands), outputs)
+        ],
     )
 
 
@@ -164,8 +169,8 @@ def _input_layout(x: Any, placements: Sequence[Placement] | None, mesh: ProcessM
             "Under jit, grad or vmap an array's placements are not known, so local_map needs "
             "in_placements for each array."
         )
-    here, layout = locate(x) or (None, None)
-    return layout if here == mesh and layout else Layout.replicated(x.ndim)
+    located = locate(x)
+    return located[1] if located and located[0] == mesh else Layout.replicated(x.ndim)
 
 
 def _provide(x: Any, layout: Layout, mesh: ProcessMesh, traced: bool) -> Any:

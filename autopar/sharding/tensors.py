@@ -183,7 +183,7 @@ def check_reducible(dtype: Any, layout: Layout) -> None:
     for _, kind in layout.partial:
         if jnp.issubdtype(dtype, jax.dtypes.prng_key):
             raise AutoparError("Random keys cannot be Partial. Use Replicate() or Shard(dim).")
-        needs = {"sum": [jnp.number], "avg": [jnp.inexact]}.get(kind, _ORDERED)
+        needs: Any = {"sum": [jnp.number], "avg": [jnp.inexact]}.get(kind, _ORDERED)
         if not any(jnp.issubdtype(dtype, category) for category in needs):
             raise AutoparError(
                 f"Partial({kind!r}) has no meaning for a tensor of {dtype}. Cast it to a float."

@@ -51,7 +51,7 @@ class PinArray:
             ) from None
         axes = [axis for axis, _ in self.placements]
         leaves[arrays[self.position]] = pin(x, self.mesh, layout, axes)
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
 
 def pin_side(

@@ -86,7 +86,7 @@ class Accumulation:
         traced = self.objective.microbatch(self.batch_type, rows)
         run = with_recompute(traced.program, recompute)
         outputs = run(*jax.tree.leaves((params, mutables, key, microbatch)))
-        return jax.tree.structure(traced.results).unflatten(map(jnp.asarray, outputs))
+        return jax.tree.unflatten(jax.tree.structure(traced.results), map(jnp.asarray, outputs))
 
     def _over_microbatches(
         self,
@@ -128,7 +128,7 @@ class Accumulation:
         return Outcome(Results(loss, scalars, arrays), mutables, total)
 
 
-def _share(part: Terms, whole: Terms) -> jax.Array:
+def _share(part: Terms, whole: Terms) -> Any:
     """A scalar whose gradients, summed over the microbatches, are those of the whole loss.
 
     d(total / weight) = (d total - (total / weight) d weight) / weight.

@@ -53,7 +53,7 @@ class Call:
         if key not in self._derived:
             self._derived[key] = Call(f"{self.name}_{part}", fn, arrays, self.run)
         call = self._derived[key]
-        return call.structure.unflatten(call_p.bind(*arrays, call=call))
+        return jax.tree.unflatten(call.structure, call_p.bind(*arrays, call=call))
 
     def __repr__(self) -> str:
         return self.name
@@ -73,7 +73,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Call) -> tupl
     def linear(*xs: Any) -> list[Any]:
         # Transposed, these pins split each gradient as its argument is split.
         pinned = [pin_splits(x, *at) if at else x for x, at in zip(xs[len(residuals) :], places)]
-        return _select(inexact, structure.unflatten(xs[: len(residuals)])(*pinned))
+        return _select(inexact, jax.tree.unflatten(structure, xs[: len(residuals)])(*pinned))
 
     operands = [*residuals, *_select(varied, tangents)]
     changes = call.derive("linear", (varied, places, structure), linear, operands)

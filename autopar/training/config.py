@@ -41,7 +41,7 @@ def _style(value: Any) -> Style:
         raise ValueError(str(error)) from None
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: type[Style]) -> Iterator[type[Style]]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
@@ -66,7 +66,7 @@ class _Section(pydantic.BaseModel):
 
 
 class DpConfig(_Section):
-    sharding_level: int = pydantic.Field(0, ge=0, le=3)
+    sharding_level: int = pydantic.Field(default=0, ge=0, le=3)
     reshard_after_forward: bool = True
     mesh_dim: str = "dp"
 
@@ -83,14 +83,14 @@ class CpConfig(MpConfig):
 class PpConfig(_Section):
     split_spec: Any = None
     schedule_mode: Literal["FThenB", "1F1B", "VPP", "ZBH1"] = "1F1B"
-    vpp_degree: int = pydantic.Field(1, ge=1)
+    vpp_degree: int = pydantic.Field(default=1, ge=1)
     mesh_dim: str = "pp"
 
 
 class AutoConfig(_Section):
     memory_limit: pydantic.ByteSize | None = None
     cluster: Any = None  # the planner validates it
-    time_limit: float = pydantic.Field(30, gt=0)
+    time_limit: float = pydantic.Field(default=30, gt=0)
 
 
 class Config(_Section):
@@ -99,7 +99,7 @@ class Config(_Section):
     cp_config: CpConfig | None = None
     pp_config: PpConfig | None = None
     auto_config: AutoConfig | None = None
-    accumulate_steps: int = pydantic.Field(1, ge=1)
+    accumulate_steps: int = pydantic.Field(default=1, ge=1)
     recompute: Literal["none", "dots", "full"] = "none"
     amp: Literal["bfloat16", "float16"] | None = None
 

@@ -60,11 +60,8 @@ def parallelize(
         variables: a Linen module's variables. Without them it is initialised from `seed`.
         seed: of every random stream.
     """
-    settings, example, saved = (
-        parse_config(config),
-        example_of(loss_fn, example_batch),
-        as_plan(plan),
-    )
+    settings, saved = parse_config(config), as_plan(plan)
+    example = example_of(loss_fn, example_batch)
     with no_ambient_mesh(), rare_collections():
         given = get_mesh() if mesh is None else as_mesh(mesh)
         if given is not None:
@@ -83,10 +80,11 @@ def parallelize(
         prepared = preparation.run(
             settings, saved, decided_once if jax.process_count() > 1 else None
         )
-        programs, trainer = prepared.programs, None
+        programs = prepared.programs
         if isinstance(programs, PipelinePrograms):
-            trainer = PipelineTrainer(programs, example, seed)
-        trainer = trainer or Trainer(programs, example, partial(_initial_state, programs, seed))
+            trainer: Trainer = PipelineTrainer(programs, example, seed)
+        else:
+            trainer = Trainer(programs, example, partial(_initial_state, programs, seed))
         if type(programs) is not Programs and programs.objective and example:
             trainer.plan = prepared.plan
     if isinstance(model, StoredModel):

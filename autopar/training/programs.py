@@ -204,7 +204,7 @@ class Programs:
             with path_scope(path):
                 axes = layout.axes if loosely else None
                 leaves[index] = pin(leaves[index], self.mesh, layout, axes)
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
     @cached_property
     def storage(self) -> Storage:

@@ -82,8 +82,10 @@ class StaticFunction:
         call = self._call_for(arguments)
         arrays = [*arguments.arrays, *call.captured]
         if any(isinstance(x, jax.core.Tracer) for x in arrays):
-            return call.structure.unflatten(call_p.bind(*map(as_array, arrays), call=call))
-        return call.structure.unflatten(self._run(call, arrays))
+            return jax.tree.unflatten(
+                call.structure, call_p.bind(*map(as_array, arrays), call=call)
+            )
+        return jax.tree.unflatten(call.structure, self._run(call, arrays))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)

@@ -44,7 +44,7 @@ class Update:
 
     def __call__(self, grads: Any, params: Any, opt_state: Any, loss: jax.Array) -> tuple[Any, Any]:
         args = jax.tree.leaves((grads, params, opt_state, loss.astype(jnp.float32)))
-        return jax.tree.structure(self._results).unflatten(evaluate(self.program, *args))
+        return jax.tree.unflatten(jax.tree.structure(self._results), evaluate(self.program, *args))
 
     def state_layouts(self, layouts: Sequence[Layout], mesh: ProcessMesh) -> Sequence[Layout]:
         """Each leaf of the state lies as it is computed from gradients in these layouts."""

@@ -1,6 +1,7 @@
 """Programs that are placed as the planner chose."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from autopar.plan.pins import Pins
@@ -17,13 +18,18 @@ class PlannedPrograms(Programs):
         super().__init__(*args)
         self.choices, self.data_axis = choices, choices.data_axis
         self.params = [
-            ParamLayout(*(layout_of(states, len(shape)) for states in choices.params[path]), True)
+            _param_layout(choices.params[path], len(shape))
             for path, shape in self.frontend.outline.shapes.items()
         ]
 
     def place(self, program: Program, pins: Pins) -> Program:
         strategies = recall(program, self.choices)
         return super().place(program, dataclasses.replace(pins, strategies=strategies))
+
+
+def _param_layout(states: Sequence[States], ndim: int) -> ParamLayout:
+    stored, update, running_sum = (layout_of(each, ndim) for each in states)
+    return ParamLayout(stored, update, running_sum, is_gathered=True)
 
 
 def layout_of(states: States, ndim: int) -> Layout:

@@ -245,10 +245,8 @@ class Planning:
     def _weigh_baselines(self, config: Config) -> None:
         mesh = self.meshes[0]
         if config.is_manual:
-            level = config.dp_config or DpConfig(sharding_level=3, mesh_dim=mesh.dim_names[0])
-            self._fallbacks.append(
-                self.bench.propagated(mesh, config, _with(config, dp_config=level))
-            )
+            dp = config.dp_config or DpConfig(sharding_level=3, mesh_dim=mesh.dim_names[0])
+            self._fallbacks.append(self.bench.propagated(mesh, config, _with(config, dp_config=dp)))
         if self.bench.has_own_placements(mesh, config):
             self._fallbacks.append(self.bench.propagated(mesh, config, config))
             return

@@ -196,7 +196,8 @@ class Sketch:
         return Priced(placed, estimate(lowered, cluster, self.weights.values(), repeats), memory)
 
     def _with_updates(self, program: Program) -> tuple[Program, dict[int, int]]:
-        inputs, outputs, ties = list(program.inputs), list(program.outputs[len(self.weights) :]), {}
+        inputs, outputs = list(program.inputs), list(program.outputs[len(self.weights) :])
+        ties: dict[int, int] = {}
         for position, ((index, weight), grad) in enumerate(
             zip(self.weights.items(), program.outputs)
         ):

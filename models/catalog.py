@@ -59,6 +59,9 @@ def without_weights(build: Callable[..., Any], seed: int) -> Any:
     def factory() -> Any:
         return build(rngs=nnx.Rngs(seed)) if takes_rngs else build()
 
+    maker = build.func if isinstance(build, functools.partial) else build
+    if isinstance(maker, type) and issubclass(maker, nnx.Module):
+        return factory  # Tracing a large one takes seconds.
     built = []
     jax.eval_shape(lambda: built.append(factory()))
     if isinstance(built[0], nnx.Module):

@@ -1,5 +1,6 @@
 """Mixed precision, as a rewrite of the joint forward and backward Program."""
 
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -45,7 +46,13 @@ def lower_precision(program: Program, dtype: Any) -> Program:
 
 
 def _cast(value: Value, dtype: Any, user: Op) -> Op:
-    (eqn,) = jax.make_jaxpr(lambda x: jax.lax.convert_element_type(x, dtype))(value.aval).eqns
+    eqn = _cast_equation(value.aval, dtype)
     outputs = (Value(eqn.outvars[0].aval),)
     fields = {"outputs": outputs, "params": eqn.params, "primitive": eqn.primitive}
     return user.serving(eqn.primitive.name, [value], **fields).with_rule()
+
+
+@lru_cache(maxsize=1024)
+def _cast_equation(aval: Any, dtype: Any) -> Any:
+    (eqn,) = jax.make_jaxpr(lambda x: jax.lax.convert_element_type(x, dtype))(aval).eqns
+    return eqn

@@ -79,11 +79,8 @@ def dry_run(
 
     It needs no devices and makes no weights, so give an NNX model as the function that builds it.
     """
-    settings, example, saved = (
-        parse_config(config),
-        example_of(loss_fn, example_batch),
-        as_plan(plan),
-    )
+    settings, saved = parse_config(config), as_plan(plan)
+    example = example_of(loss_fn, example_batch)
     if loss_fn is None or example is None:
         raise AutoparError(
             "A plan is that of a step, so pass loss_fn and example_batch to dry_run."

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -30,6 +32,7 @@ class DecoderLayer(nnx.Module):
         return x + self.dropout(branch), imbalance
 
 
+@functools.partial(nnx.jit, static_argnums=0)  # so that many layers are traced once
 def _layer(config: LlamaConfig, key: jax.Array) -> DecoderLayer:
     params, dropout = jax.random.split(key)
     return DecoderLayer(config, rngs=nnx.Rngs(params=params, dropout=dropout))

@@ -11,5 +11,5 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise AutoparError(
-            f"{purpose} needs {module}: {error}. Run: pip install 'autopar[{extra}]'"
+            f"{purpose} needs {module}: {error}. Install autopar's {extra} extra."
         ) from None

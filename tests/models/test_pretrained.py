@@ -203,7 +203,7 @@ def test_a_refused_config_downloads_no_weights(tmp_path, monkeypatch):
 
 def test_a_missing_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    with pytest.raises(ap.AutoparError, match=r"pip install 'autopar\[hub\]'"):
+    with pytest.raises(ap.AutoparError, match="Install autopar's hub extra"):
         from_pretrained(DATA / "llama")
 
 

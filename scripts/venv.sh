@@ -29,4 +29,6 @@ use_venv() {
     cp "$root/pyproject.toml" "$stamp"
   fi
   export PATH=$venv/bin:$PATH
+  # pip compiled nothing, so each process would otherwise compile JAX from source again.
+  unset PYTHONDONTWRITEBYTECODE
 }

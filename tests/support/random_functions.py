@@ -45,8 +45,10 @@ class Draw(random.Random):
 
     def argument(self, make):
         seed = self.getrandbits(48)
-        if seed not in self.function.values:
-            self.function.values[seed] = np.asarray(make(np.random.default_rng(seed)))
+        value = np.asarray(make(np.random.default_rng(seed)))
+        # Two steps may have one seed, and ask for different arguments.
+        while not np.array_equal(self.function.values.setdefault(seed, value), value):
+            seed += 1
         x = jnp.asarray(self.arguments.get(seed, self.function.values[seed]))
         # Only a pin inside the function can make a split that does not divide.
         return self.pinned(x) if self.random() < 0.3 else x

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -32,7 +30,7 @@ class DecoderLayer(nnx.Module):
         return x + self.dropout(branch), imbalance
 
 
-@functools.partial(nnx.jit, static_argnums=0)  # so that many layers are traced once
+@nnx.jit(static_argnums=0)  # so that many layers are traced once
 def _layer(config: LlamaConfig, key: jax.Array) -> DecoderLayer:
     params, dropout = jax.random.split(key)
     return DecoderLayer(config, rngs=nnx.Rngs(params=params, dropout=dropout))

@@ -8,6 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from autopar.errors import AutoparError
+from autopar.pipeline.residuals import with_fewer_residuals
 from autopar.pipeline.schedules import BACKWARD, FORWARD, WEIGHTS, Schedule, Span, simulate
 from autopar.pipeline.tasks import (
     Call,
@@ -140,7 +141,9 @@ class Loop:
                 wants.note(op.inputs, turn)
         ends = self._body.body[len(self._body.body) - len(self._body.outputs) :]
         results = [(end.outputs[0], turns[end].stage) for end in ends]
-        programs = sections(self._body, {turn: ops[::-1] for turn, ops in groups.items()}, results)
+        lasting = set(self._body.inputs[: self._op.params["consts"]])
+        lean = with_fewer_residuals({turn: ops[::-1] for turn, ops in groups.items()}, lasting)
+        programs = sections(self._body, lean, results)
         tasks = {}
         for turn, program in programs.items():
             kind, chunk = self._action(turn.phase)

@@ -1,5 +1,6 @@
 """Tasks: the parts of a lowered Program that one stage runs as one executable."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -102,7 +103,7 @@ def sections(
     """
     layouts = dict(zip(level.inputs, level.input_layouts))
     makers: dict[Value, dict[int, Turn]] = defaultdict(dict)
-    for op in level.body:
+    for op in itertools.chain(level.body, *groups.values()):
         layouts.update(zip(op.inputs + op.outputs, op.placed.inputs + op.placed.outputs))
     for turn, ops in groups.items():
         for value in (value for op in ops for value in op.outputs):

@@ -1,0 +1,78 @@
+"""Keeping less from one task for the next.
+
+Within one program, XLA repeats a cheap op in place of storing its result. It cannot across tasks.
+"""
+
+from collections.abc import Container, Mapping, Sequence
+
+import jax.numpy as jnp
+
+from autopar.pipeline.tasks import Turn
+from autopar.program.ir import Op, Value
+
+_CHEAP = {
+    *("add", "sub", "mul", "div", "neg", "integer_pow", "select_n", "convert_element_type"),
+    *("broadcast_in_dim", "reshape", "squeeze", "iota"),
+}
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+
+
+def with_fewer_residuals(
+    groups: Mapping[Turn, Sequence[Op]], lasting: Container[Value]
+) -> dict[Turn, list[Op]]:
+    """Each group repeats the cheap ops of its stage whose operands it has anyway.
+
+    `lasting` are the values that all microbatches share, such as the weights.
+    """
+    result = {turn: list(ops) for turn, ops in groups.items()}
+    for turn, ops in groups.items():
+        if not _compares_floats(ops):
+            earlier = [other for other in sorted(groups) if other.stage == turn.stage]
+            before = [op for other in earlier if other < turn for op in groups[other]]
+            result[turn] = _repeating(before, ops, lasting)
+    return _without_unread(result)
+
+
+def _repeating(before: Sequence[Op], ops: Sequence[Op], lasting: Container[Value]) -> list[Op]:
+    known = {value for op in ops for value in op.inputs}
+    again: dict[Value, Value] = {}
+
+    def reading_again(op: Op) -> Op:
+        return op.replace(inputs=tuple(again.get(value, value) for value in op.inputs))
+
+    repeated = []
+    for op in before:
+        at_hand = (v in known or v in again or v in lasting or _is_constant(v) for v in op.inputs)
+        if op.name in _CHEAP and all(at_hand):
+            (value,) = op.outputs
+            again[value] = Value(value.aval)
+            repeated.append(reading_again(op).replace(outputs=(again[value],)))
+    return [*repeated, *map(reading_again, ops)]
+
+
+def _without_unread(groups: dict[Turn, list[Op]]) -> dict[Turn, list[Op]]:
+    read: set[Value] = set()
+    kept: dict[Turn, list[Op]] = {}
+    for turn in sorted(groups, reverse=True):
+        for op in reversed(groups[turn]):
+            if op.name not in _CHEAP or op.outputs[0] in read:
+                read.update(op.inputs)
+                kept.setdefault(turn, []).append(op)
+    return {turn: ops[::-1] for turn, ops in kept.items()}
+
+
+def _compares_floats(ops: Sequence[Op]) -> bool:
+    """A repeated op may round otherwise, and then no longer equal, say, its saved maximum."""
+    return any(
+        (
+            op.name in _COMPARISONS
+            and jnp.issubdtype(op.inputs[0].aval.dtype, jnp.floating)
+            and not any(map(_is_constant, op.inputs))
+        )
+        or any(_compares_floats(body.body) for body in op.bodies)
+        for op in ops
+    )
+
+
+def _is_constant(value: Value) -> bool:
+    return value.constant is not None

@@ -15,6 +15,13 @@ from typing import IO, Any
 from autopar.comm.joining import Seat
 from autopar.comm.links import Link, Message, in_background
 
+# glibc would hand a step's buffers back to the kernel, and the next step would fault them in again.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    "MALLOC_TOP_PAD_": str(2**28),
+}
+
 _output_lock = threading.Lock()
 
 
@@ -78,6 +85,8 @@ def _environment(seat: Seat, attempt: int) -> dict[str, str]:
         "AUTOPAR_TIMEOUT": str(seat.timeout),
         "JAX_NUM_CPU_DEVICES": str(seat.cpu_devices),
     }
+    if seat.gpu_ids is None:
+        env = _KEEP_FREED_MEMORY | env
     if env.keys() & {"http_proxy", "https_proxy", "grpc_proxy"}:
         # gRPC would send even loopback traffic to the proxy.
         direct = env.get("no_grpc_proxy", env.get("no_proxy"))

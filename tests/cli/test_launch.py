@@ -28,6 +28,7 @@ print(json.dumps({
     "total": total,
     "argv": sys.argv[1:],
     "name": __name__,
+    "malloc": [os.environ["MALLOC_MMAP_MAX_"], os.environ["MALLOC_TOP_PAD_"]],
     "addresses": [c.laddr.ip for p in processes for c in p.net_connections()],
 }))
 sys.stderr.buffer.write(b"a bar\\rand \\xff with no end of line")
@@ -111,12 +112,14 @@ def test_a_notebook_script_runs_unchanged(tmp_path):
     write_script(tmp_path, "", "neighbour.py")
     arguments = ["--nproc", "7", "--n", "two words", "--", "-m"]
     script = write_script(tmp_path, NOTEBOOK)
-    job = launch(script, *arguments, devices=3, env={"JAX_NUM_CPU_DEVICES": "16"})
+    env = {"JAX_NUM_CPU_DEVICES": "16", "MALLOC_TOP_PAD_": "4096"}
+    job = launch(script, *arguments, devices=3, env=env)
     assert all(re.match(r"\[rank [01]\] ", line) for line in job.output.splitlines())
     for rank in range(2):
         (seen,) = [json.loads(line) for line in job.lines(rank) if line.startswith("{")]
         hosts = [ipaddress.ip_address(x.removeprefix("::ffff:")) for x in seen.pop("addresses")]
         assert hosts and all(host.is_loopback for host in hosts)
+        assert seen.pop("malloc") == ["0", "4096"]
         assert seen == {"devices": [3, 6], "total": 66, "argv": arguments, "name": "__main__"}
         assert {"a bar", "and \ufffd with no end of line"} <= set(job.lines(rank))
 

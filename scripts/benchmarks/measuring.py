@@ -1,17 +1,42 @@
 """Timing, memory and tables, for any section."""
 
 import collections
+import multiprocessing
 import os
 import platform
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
+Step = Callable[[], Any]
+_own_step: Step
 
-def time_in_turn(steps: Sequence[Callable[[], Any]], seconds: float) -> np.ndarray:
+
+def step_in_child(devices: int, make_step: Callable[..., Step], *args: Any) -> Step:
+    """A step that runs in a process of its own, so that it can take turns with a job's ranks.
+
+    The child inherits the caller's cores and environment, and ends when the step is dropped.
+    """
+    spawn = multiprocessing.get_context("spawn")
+    child = ProcessPoolExecutor(1, spawn, _make_own_step, (devices, make_step, args))
+    return lambda: child.submit(_run_own_step).result()
+
+
+def _make_own_step(devices: int, make_step: Callable[..., Step], args: Sequence[Any]) -> None:
+    global _own_step
+    jax.config.update("jax_num_cpu_devices", devices)
+    _own_step = make_step(*args)
+
+
+def _run_own_step() -> float:
+    return float(_own_step())
+
+
+def time_in_turn(steps: Sequence[Step], seconds: float) -> np.ndarray:
     """Seconds per call, as [round, step], over about `seconds` and at least 6 rounds.
 
     Taking turns spreads a machine's drift over all. Each step must be warm, and return an array

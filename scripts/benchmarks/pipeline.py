@@ -6,7 +6,6 @@ The last part needs Linux, to pin a process to a core, and two idle cores.
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -23,9 +22,10 @@ from autopar import comm
 from autopar.models import Llama, LlamaConfig
 from autopar.pipeline.runner import StageRunner
 from autopar.pipeline.schedules import idle_over_busy, make_schedule
-from benchmarks.measuring import against, print_table
+from benchmarks.measuring import Step, against, print_table, step_in_child
 
 MICROBATCHES, ROWS, SEQ, VOCAB, LAYERS = 8, 4, 128, 256, 4
+WARM_UP_TURNS = 2
 
 
 def llama_trainer(width: int, seq: int, stages: int, mode: str, microbatches: int) -> Any:
@@ -112,56 +112,59 @@ def print_idle() -> None:
     print_table("Idle time over busy time, with equal task times", header, rows)
 
 
-def step_seconds(width: int, seq: int, stages: int, steps: int) -> float:
+def llama_step(width: int, seq: int, stages: int) -> Step:
     trainer, batch = llama_trainer(width, seq, stages, "1F1B", MICROBATCHES)
-    seconds = []
-    for _ in range(steps + 2):
-        start = time.perf_counter()
-        trainer.step(batch).loss.block_until_ready()
-        seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[2:])
+    return lambda: trainer.step(batch).loss.block_until_ready()
 
 
-def run_rank(width: int, steps: int) -> None:
+def run_rank(width: int, turns: int) -> None:
     core = sorted(os.sched_getaffinity(0))[int(os.environ["AUTOPAR_RANK"])]
     for thread in os.listdir("/proc/self/task"):
         os.sched_setaffinity(int(thread), {core})
-    stages = comm.init_parallel_env().size()
-    found = {"step": step_seconds(width, SEQ, stages, steps)}
-    if stages > 1:
-        # The same tasks and transfers with next to no arithmetic bound the host's cost.
-        found["dispatch"] = step_seconds(8, 2, stages, steps)
-    if comm.get_rank() == 0:
-        print(json.dumps(found))
+    stages, rank = comm.init_parallel_env().size(), comm.get_rank()
+    whole = step_in_child(1, llama_step, width, SEQ, 1)
+    steps: list[Step] = [
+        whole if rank == 0 else lambda: None,
+        whole,  # on both cores at once, to show how much they slow each other
+        llama_step(width, SEQ, stages),
+        llama_step(8, 2, stages),  # the same tasks and transfers, with next to no arithmetic
+    ]
+    seconds = np.empty((WARM_UP_TURNS + turns, len(steps)), np.float32)
+    for turn, index in np.ndindex(seconds.shape):
+        comm.barrier()
+        start = time.perf_counter()
+        steps[index]()
+        seconds[turn, index] = time.perf_counter() - start
+    slowest = comm.all_reduce(seconds[WARM_UP_TURNS:], "max")
+    if rank == 0:
+        print(json.dumps({"seconds": slowest.tolist()}))
 
 
-def print_speed(width: int, steps: int) -> None:
-    def measure(processes: int) -> dict[str, float]:
-        launcher = ["-m", "autopar", "launch", f"--nproc={processes}", "--devices-per-proc=1"]
-        rank = ["-m", "benchmarks.pipeline", "--rank", f"--width={width}", f"--steps={steps}"]
-        job = subprocess.run([sys.executable, *launcher, *rank], stdout=subprocess.PIPE, text=True)
-        output = job.stdout
-        if job.returncode:
-            sys.exit(output)
-        return json.loads(output[output.rindex("{") : output.rindex("}") + 1])
-
-    one, two = measure(1), measure(2)
-    speedup = one["step"] / two["step"]
+def print_speed(width: int, turns: int) -> None:
+    launcher = ["-m", "autopar", "launch", "--nproc=2", "--devices-per-proc=1"]
+    rank = ["-m", "benchmarks.pipeline", "--rank", f"--width={width}", f"--turns={turns}"]
+    job = subprocess.run([sys.executable, *launcher, *rank], stdout=subprocess.PIPE, text=True)
+    if job.returncode:
+        sys.exit(job.stdout)
+    found = json.loads(job.stdout[job.stdout.rindex("{") : job.stdout.rindex("}") + 1])
+    times = alone, both, piped, dispatch = np.transpose(found["seconds"])
+    speedup = np.median(alone / piped)
+    ratios = {
+        "one core, no pipeline": "",
+        "the same on both cores at once": f"{np.median(both / alone):.2f}x as slow",
+        "2 stages in 2 processes, 1F1B": (
+            f"{speedup:.2f}x as fast ({'met' if speedup >= 1.5 else 'MISSED'}: 1.5x)"
+        ),
+        "dispatch and transfers: the same step at width 8": against(
+            np.median(dispatch / piped), 0.1
+        ),
+    }
     rows = [
-        ["one core, no pipeline", f"{one['step'] * 1e3:.0f} ms", ""],
-        [
-            "2 stages in 2 processes, 1F1B",
-            f"{two['step'] * 1e3:.0f} ms",
-            f"{speedup:.2f}x as fast ({'met' if speedup >= 1.5 else 'MISSED'}: 1.5x)",
-        ],
-        [
-            "dispatch and transfers: the same step at width 8",
-            f"{two['dispatch'] * 1e3:.0f} ms",
-            against(two["dispatch"] / two["step"], 0.1),
-        ],
+        [name, f"{np.median(seconds) * 1e3:.0f} ms", ratio]
+        for (name, ratio), seconds in zip(ratios.items(), times)
     ]
     title = f"A step of a {LAYERS}-layer Llama of width {width}, {MICROBATCHES} microbatches"
-    print_table(title, ["", "median", "against"], rows)
+    print_table(title, ["", "median", "median ratio"], rows)
 
 
 def main() -> None:
@@ -169,13 +172,13 @@ def main() -> None:
     parts = ["memory", "idle", "speed"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--width", type=int, default=192)
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--turns", type=int, default=10, help="how often each is timed")
     parser.add_argument("--rank", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1")
     jax.config.update("jax_platforms", "cpu")
     if args.rank:
-        run_rank(args.width, args.steps)
+        run_rank(args.width, args.turns)
         return
     jax.config.update("jax_num_cpu_devices", 2)
     if "memory" in args.parts:
@@ -183,7 +186,7 @@ def main() -> None:
     if "idle" in args.parts:
         print_idle()
     if "speed" in args.parts:
-        print_speed(args.width, args.steps)
+        print_speed(args.width, args.turns)
 
 
 if __name__ == "__main__":

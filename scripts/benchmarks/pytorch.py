@@ -1,7 +1,7 @@
 """autopar with no plan against PyTorch's DDP, FSDP2 and tensor parallelism, on 2 cores.
 
-Needs torch. Two processes on loopback run each of them in turn, with Gloo. Then one process runs
-autopar on 2 devices. All start from the same weights, and must give the same losses.
+Needs torch. Two processes on loopback run each of them with Gloo, and a third runs autopar alone on
+2 devices. They take turns, start from the same weights, and must give the same losses.
 """
 
 import argparse
@@ -14,24 +14,21 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 import autopar as ap
 from autopar import comm
-from benchmarks.measuring import describe_machine, print_table
+from benchmarks.measuring import Step, print_table, step_in_child
 from benchmarks.workloads import OPTIMIZER, WORKLOADS, Workload, loss_fn, weights_of
 
 RANKS = 2
 ONE, TWO = "autopar, 1 process", "autopar, 2 processes"
 EACH_TARGET, MEAN_TARGET = 1.0, 2.0
 CHECKED_STEPS, STEPS_PER_TURN = 3, 3
-
-Step = Callable[[], Any]
 
 
 def autopar_step(workload: Workload) -> Step:
@@ -53,7 +50,8 @@ def measure(steps: Mapping[str, Step], turns: int) -> dict[str, Any]:
             for _ in range(STEPS_PER_TURN):
                 step()
             seconds[index, turn] = (time.perf_counter() - start) / STEPS_PER_TURN
-    losses = np.asarray(comm.all_reduce(losses.astype(np.float32))) / comm.get_world_size()
+    ranks = np.array([[1 if name == ONE else RANKS] for name in steps])
+    losses = np.asarray(comm.all_reduce(losses.astype(np.float32))) / ranks
     slowest = np.asarray(comm.all_reduce(seconds.astype(np.float32), "max"))
     return {
         name: {"losses": first.tolist(), "seconds": float(np.median(times))}
@@ -76,7 +74,9 @@ def run_rank(folder: Path, names: list[str], turns: int) -> None:
         workload = WORKLOADS[name]
         weights = weights_of(workload.model())
         steps = {layout: make_step(layout, workload, weights) for layout in LAYOUTS}
-        results[name] = measure({**steps, TWO: autopar_step(workload)}, turns)
+        steps[TWO] = autopar_step(workload)
+        steps[ONE] = step_in_child(RANKS, autopar_step, workload) if rank == 0 else lambda: 0.0
+        results[name] = measure(steps, turns)
     dist.destroy_process_group()
     if rank == 0:
         (folder / "results").write_text(json.dumps(results))
@@ -108,7 +108,7 @@ def report(results: Mapping[str, Any]) -> None:
     rows.append(["geometric mean", *(verdict(mean, MEAN_TARGET) for mean in means)])
 
     torch = f"torch {importlib.metadata.version('torch')}: eager, with fused attention and AdamW."
-    print(f"## Against PyTorch\n\n{describe_machine()} {torch}")
+    print(f"## Against PyTorch\n\n{RANKS} cores, jax {importlib.metadata.version('jax')}, {torch}")
     print_table("Milliseconds per step", ["workload", *next(iter(results.values()))], times)
     print_table("Speed over that of PyTorch's best layout", ["workload", TWO, ONE], rows)
 
@@ -128,10 +128,7 @@ def main() -> int:
     if sys.platform == "linux":
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:RANKS])
     results = in_two_processes()
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", RANKS)
     for workload, found in results.items():
-        found |= measure({ONE: autopar_step(WORKLOADS[workload])}, args.turns)
         for name, result in found.items():  # Losses after updates check the gradients too.
             message = f"{name} takes another step on {workload}."
             np.testing.assert_allclose(

@@ -219,7 +219,10 @@ def test_amp(amp):
     plain = make(Tiny(), mesh_of(dp=1), config(0, accumulate_steps=4, amp=amp))
     for batch in BATCHES:
         np.testing.assert_allclose(trainer.step(batch).loss, plain.step(batch).loss, rtol=1e-3)
-    assert any(x.dtype == amp for x in trainer.executables["forward_0"].out_info)
+    narrow = {"bfloat16": " bf16[", "float16": " f16["}[amp]
+    assert all(
+        narrow in trainer.executables[task].as_text() for task in ("forward_0", "backward_0")
+    )
     if amp == "float16":
         # An overflow on one stage makes all of them skip the update.
         scale = trainer.state.loss_scale._replace(scale=np.float32(2.0**24))

@@ -26,6 +26,7 @@ class RankState:
     heard_at: float
     started: bool = False
     place: str | None = None
+    may_clean_up: bool = True  # it has met a Ctrl-C, or has its own handler for one
     finished_at: float | None = None
     exited: bool = False
     fault: Failure | None = None
@@ -46,7 +47,7 @@ class JobState:
         fault = None
         match report["kind"]:
             case "beat":
-                state.place = report["place"]
+                state.place, state.may_clean_up = report["place"], report["may_clean_up"]
             case "finished":
                 state.finished_at = now
             case "failed":
@@ -65,6 +66,16 @@ class JobState:
 
     def all_finished(self) -> bool:
         return all(state.finished_at is not None for state in self.ranks)
+
+    def is_stranded(self, now: float) -> bool:
+        """After a Ctrl-C, some ranks have left, and the rest have not even noticed it.
+
+        Python runs no signal handler during a collective, and theirs can no longer end.
+        """
+        ends = [state.finished_at for state in self.ranks if state.finished_at is not None]
+        rest = [state for state in self.ranks if state.finished_at is None]
+        has_settled = now - max(ends, default=now) >= _SETTLE_SECONDS
+        return has_settled and not any(state.may_clean_up for state in rest)
 
     def failure(self, now: float) -> Failure | None:
         if self._first_fault_at is None:

@@ -36,8 +36,10 @@ class _Rank:
         self.seat = seat
         self.released = threading.Event()
         self.pid = os.getpid()
+        self.was_interrupted = False
 
     def run(self, command: list[str]) -> int:
+        signal.signal(signal.SIGINT, self._interrupt)
         self.link.listen(self._obey)
         in_background(self._beat)
         atexit.register(self._finish)  # so it runs after the script's handlers, and before JAX's
@@ -58,6 +60,10 @@ class _Rank:
             self._fail(f"raised {summary}", 1, _awaited_ranks(error))
             return 1
         return 0
+
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        self.was_interrupted = True
+        raise KeyboardInterrupt
 
     def _fail(self, cause: str, status: int, awaited: list[int] | None = None) -> None:
         if os.getpid() == self.pid:
@@ -90,7 +96,11 @@ class _Rank:
     def _beat(self) -> None:
         main = threading.main_thread().ident or 0
         while True:
-            self.link.send("beat", place=_place(sys._current_frames().get(main)))
+            place = _place(sys._current_frames().get(main))
+            may_clean_up = (
+                self.was_interrupted or signal.getsignal(signal.SIGINT) != self._interrupt
+            )
+            self.link.send("beat", place=place, may_clean_up=may_clean_up)
             time.sleep(BEAT_SECONDS)
 
 

@@ -138,14 +138,17 @@ class Supervisor:
 
     def _stop(self, number: int, grace: float) -> None:
         self._tell_all("signal", number=int(number))
-        deadline = self._clock.now + grace
+        deadline, reason = self._clock.now + grace, f"--grace of {grace:g} s is up"
         while not self._state.all_finished() and self._clock.now < deadline:
             self._poll()
+            if number == signal.SIGINT and self._state.is_stranded(self._clock.now):
+                reason = "stuck in a call whose peers have left"
+                break
         late = [rank for rank, state in enumerate(self._state.ranks) if state.finished_at is None]
         if not late:
             self._release(min(deadline - self._clock.now, _FAILURE_GRACE_SECONDS))
         elif self._signal:
-            self._tell_all("say", text=f"killing {name_ranks(late)}: --grace of {grace:g} s is up.")
+            self._tell_all("say", text=f"killing {name_ranks(late)}: {reason}.")
         self._kill()
 
     def _release(self, seconds: float) -> None:

@@ -67,6 +67,11 @@ for i in range(100000 if attempt == 0 else 5):
             time.sleep(600)
         if fault == "leave":
             break
+    if i == 3 and fault == "clean up":
+        try:
+            time.sleep(600)
+        finally:
+            time.sleep(5 * rank)
     if fault == "save" and comm.all_reduce(bool(stop), "max"):
         time.sleep(rank)
         print("saved")
@@ -205,15 +210,17 @@ def test_nodes_that_are_absent_or_disagree_are_named(training):
     ("fault", "number", "sign", "count"),
     [
         ("save", signal.SIGTERM, "] saved", 2),
-        pytest.param("none", signal.SIGINT, "] KeyboardInterrupt", 2, marks=slow),
+        pytest.param("clean up", signal.SIGINT, "] KeyboardInterrupt", 2, marks=slow),
+        pytest.param("sleep", signal.SIGINT, "killing rank 1: stuck in a call", 1, marks=slow),
         pytest.param("deaf", signal.SIGTERM, "killing rank 0, rank 1: --grace", 1, marks=slow),
     ],
-    ids=["sigterm", "ctrl_c", "deaf"],
+    ids=["sigterm", "ctrl_c", "ctrl_c_in_a_collective", "deaf"],
 )
 def test_signals_are_forwarded(training, fault, number, sign, count):
     grace = 1 if fault == "deaf" else 60
     with Launch("--nproc", 2, "--grace", grace, "--max-restarts", 1, training, fault, 0) as job:
         job.wait_for("training", count=2)
+        time.sleep(1)  # for each rank to get to where it waits
         job.process.send_signal(number)
         assert job.wait(50) == 128 + number
     assert job.output.count(sign) == count, job.output

@@ -6,7 +6,7 @@ import pytest
 
 from autopar.comm.blame import JobState
 
-BEAT = {"kind": "beat", "place": "train.py:7"}
+BEAT = {"kind": "beat", "place": "train.py:7", "may_clean_up": False}
 FINISHED = {"kind": "finished"}
 
 

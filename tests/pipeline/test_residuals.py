@@ -22,7 +22,7 @@ class Gated(nnx.Module):
 
     def __call__(self, x):
         for block in self.blocks:
-            x = self.gate(block(x))
+            x = self.gate(block(jnp.tanh(x)) / 8)
         return x
 
 

@@ -282,7 +282,7 @@ if {fails}:
     resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 trainer.save({str(tmp_path)!r})
 """
-    result = python("-c", code)
+    result = python("-B", "-c", code)  # under the limit, Python would cache cut-off bytecode
     assert result.returncode == fails, result.stderr
     assert saved_steps(tmp_path) == ([] if fails else ["0"])
     assert ("Cannot write" in result.stderr) == fails

@@ -14,7 +14,6 @@ UNARY = """
 """
 BINARY = """
     atan2 atan2pi complex eq ge gt igamma igamma_grad_a igammac le lt ne nextafter pow rem
-    random_gamma_grad
 """
 ON_INTEGERS = "mulhi shift_left shift_right_arithmetic shift_right_logical"
 
@@ -25,6 +24,10 @@ def call(name):
 
 def fractions(count):
     return [floats(5, low=0.1, high=0.4) for _ in range(count)]
+
+
+def gamma_total(shapes):
+    return jax.random.gamma(jax.random.key(0), shapes).sum()
 
 
 def convert(dtype):
@@ -58,6 +61,7 @@ EXAMPLES = [
     Example("acosh", lax.acosh, floats(5, low=2, high=3)),
     Example("zeta", lax.zeta, floats(5, low=2, high=3), *fractions(1)),
     Example("polygamma", lax.polygamma, np.ones(5, np.float32), *fractions(1)),
+    Example("random_gamma_grad", jax.grad(gamma_total), floats(5, low=1, high=2)),
     Example("regularized_incomplete_beta", lax.betainc, *fractions(3)),
     Example("polynomial", lambda x, c: lax.polynomial(x, [1.0, c, 2.0]), *fractions(2)),
     Example("integer_pow", lambda x: x**3, floats(5)),

@@ -47,6 +47,8 @@ def time_in_turn(steps: Sequence[Step], seconds: float) -> np.ndarray:
     while len(rounds) < 6 or time.perf_counter() < deadline:
         times = np.empty(len(steps))
         for index in np.roll(np.arange(len(steps)), len(rounds)).tolist():
+            # Untimed, since a step is slowed by the freeing of the buffers of the one before it.
+            jax.block_until_ready(steps[index]())
             start = time.perf_counter()
             jax.block_until_ready(steps[index]())
             times[index] = time.perf_counter() - start

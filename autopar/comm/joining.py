@@ -1,6 +1,7 @@
 """Joining this process to the others through `jax.distributed`."""
 
 import atexit
+import contextlib
 import math
 import os
 import signal
@@ -58,6 +59,7 @@ def join_launched(seat: Seat) -> None:
     if seat.gpu_ids is None:
         # Gloo pairs programs by their text, and hangs if ranks call a jit from different lines.
         jax.config.update("jax_traceback_in_locations_limit", 0)
+        _stop_wakeups_preempting()
     _initialize(
         seat.timeout,
         coordinator_address=seat.coordinator,
@@ -100,6 +102,16 @@ def detect_scheduler() -> str | None:
         if "," in workers if workers else "TPU_SKIP_MDS_QUERY" not in env:
             return "a TPU pod"
     return None
+
+
+def _stop_wakeups_preempting() -> None:
+    """For this thread and those that it starts, unless the user chose a policy.
+
+    On busy cores, each Gloo collective otherwise loses milliseconds to the scheduler.
+    """
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):  # some sandboxes have only the one policy
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _initialize(timeout: float, **addresses: object) -> None:

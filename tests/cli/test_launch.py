@@ -28,6 +28,7 @@ print(json.dumps({
     "total": total,
     "argv": sys.argv[1:],
     "name": __name__,
+    "batch": sys.platform != "linux" or os.sched_getscheduler(0) == os.SCHED_BATCH,
     "malloc": [os.environ["MALLOC_MMAP_MAX_"], os.environ["MALLOC_TOP_PAD_"]],
     "addresses": [c.laddr.ip for p in processes for c in p.net_connections()],
 }))
@@ -124,7 +125,7 @@ def test_a_notebook_script_runs_unchanged(tmp_path):
         (seen,) = [json.loads(line) for line in job.lines(rank) if line.startswith("{")]
         hosts = [ipaddress.ip_address(x.removeprefix("::ffff:")) for x in seen.pop("addresses")]
         assert hosts and all(host.is_loopback for host in hosts)
-        assert seen.pop("malloc") == ["0", "4096"]
+        assert seen.pop("batch") and seen.pop("malloc") == ["0", "4096"]
         assert seen == {"devices": [3, 6], "total": 66, "argv": arguments, "name": "__main__"}
         assert {"a bar", "and \ufffd with no end of line"} <= set(job.lines(rank))
 

@@ -34,6 +34,8 @@ def train(config: RunConfig) -> int:
         data = stack.enter_context(open_data(config.data))
         progress = stack.enter_context(open_progress(config, silent=silent))
         progress.say(describe_devices())
+        if config.data.path is None and config.data.function is None:
+            progress.say("No data.path is given, so the text is Python's built-in help.")
         arguments = parallelize_arguments(config, data)
         export = _prepare_export(config, arguments["model"], progress)
         trainer = ap.parallelize(**arguments)

@@ -78,7 +78,7 @@ def test_the_users_own_model_loss_and_data_train_as_in_a_plain_loop(capsys):
     assert list(logged("absolute_error")) == [1, 2, 3, 4]
     out = capsys.readouterr().out
     assert re.search(r"^step 4/4  loss \d\.\d{4}  .* examples/s$", out, re.MULTILINE)
-    assert "\x1b" not in out
+    assert "\x1b" not in out and "data.path" not in out
 
 
 def test_a_saved_plan_gives_the_layout(capsys):
@@ -173,6 +173,7 @@ def test_the_shipped_llama_learns_english_on_8_cpu_devices():
     result = python("-m", "autopar", "train", "llama_tiny", *overrides)
     assert result.returncode == 0, result.stderr
     assert "8 CPU devices" in result.stdout
+    assert "No data.path is given" in result.stdout
     assert "tokens/s" in result.stdout
     held_out = logged("eval_loss")
     assert held_out[0] == pytest.approx(np.log(256), rel=0.02)

@@ -1,4 +1,4 @@
-"""How long planning large Llamas takes, and with --compile what the TPU compiler says of them."""
+"""How long planning large Llamas takes, and with --compile what a compiler says of them."""
 
 import argparse
 import multiprocessing
@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
+
+import jax
 
 import autopar as ap
 from autopar.cli.config import load_config
@@ -31,10 +33,10 @@ class Run(NamedTuple):
     peak_bytes: int
 
 
-def dry_run(name: str, cluster: str, *overrides: str) -> Any:
+def dry_run(name: str, cluster: str, *overrides: str, **arguments: Any) -> Any:
     config = load_config(name, overrides)
     with open_data(config.data) as data:
-        return ap.dry_run(**parallelize_arguments(config, data), cluster=cluster)
+        return ap.dry_run(**parallelize_arguments(config, data) | arguments, cluster=cluster)
 
 
 def plan(name: str, cluster: str, *overrides: str) -> Run:
@@ -49,6 +51,14 @@ def plan(name: str, cluster: str, *overrides: str) -> Run:
 def compile_for_tpu(name: str, cluster: str) -> tuple[ap.Plan, int]:
     result = dry_run(name, cluster)
     return result.plan, compiled_bytes(result.compile())
+
+
+def compile_for_cpu(name: str, cluster: str) -> tuple[ap.Plan, int]:
+    """The plan for the TPUs, compiled for as many CPU devices."""
+    devices = ap.Cluster.named(cluster).devices
+    jax.config.update("jax_num_cpu_devices", devices)
+    found = dry_run(name, cluster).plan
+    return found, compiled_bytes(dry_run(name, f"cpu-{devices}", plan=found, config=None).compile())
 
 
 def afresh(fn: Callable[..., Any], *args: str) -> Any:
@@ -92,10 +102,10 @@ def report_planning() -> None:
     measuring.print_table("Solve time", [*(f"{n} layers" for n in DEPTHS), "ratio"], [row])
 
 
-def report_compiling(names: list[str]) -> None:
-    rows = []
+def report_compiling(names: list[str], backend: str) -> None:
+    rows, compile_plan = [], compile_for_tpu if backend == "tpu" else compile_for_cpu
     for name in names:
-        found, needed = afresh(compile_for_tpu, name, COMPILING[name])
+        found, needed = afresh(compile_plan, name, COMPILING[name])
         error, hbm = found.memory_bytes / needed - 1, ap.Cluster.named(COMPILING[name]).memory
         fits = verdict(needed / 1e9, round(hbm / 1e9, 1), "GB")
         close = f"{error:+.0%} ({'met' if abs(error) <= MEMORY_TARGET else 'MISSED'}: 25%)"
@@ -109,21 +119,22 @@ def report_compiling(names: list[str]) -> None:
                 close,
             ]
         )
-    header = ["model", "cluster", "choice", "TPU compiler", "estimate", "error"]
+    header = ["model", "cluster", "choice", f"{backend.upper()} compiler", "estimate", "error"]
     measuring.print_table("Memory per device", header, rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compile", nargs="*", choices=COMPILING)
     parser.add_argument(
-        "--compile", nargs="*", choices=COMPILING, help="needs the tpu extra, and minutes"
+        "--backend", choices=["tpu", "cpu"], default="tpu", help="tpu needs the tpu extra"
     )
     args = parser.parse_args()
     print(f"## Planning at scale\n\n{multiprocessing.cpu_count()} cores.")
     if args.compile is None:
         report_planning()
     else:
-        report_compiling(args.compile or list(COMPILING))
+        report_compiling(args.compile or list(COMPILING), args.backend)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 Within one program, XLA repeats a cheap op in place of storing its result. It cannot across tasks.
 """
 
+from collections import defaultdict
 from collections.abc import Container, Mapping, Sequence
 
 import jax.numpy as jnp
@@ -24,12 +25,14 @@ def with_fewer_residuals(
 
     `lasting` are the values that all microbatches share, such as the weights.
     """
-    result = {turn: list(ops) for turn, ops in groups.items()}
-    for turn, ops in groups.items():
-        if not _compares_floats(ops):
-            earlier = [other for other in sorted(groups) if other.stage == turn.stage]
-            before = [op for other in earlier if other < turn for op in groups[other]]
-            result[turn] = _repeating(before, ops, lasting)
+    result = {}
+    before: dict[int, list[Op]] = defaultdict(list)
+    for turn in sorted(groups):
+        ops = groups[turn]
+        inner = [nested for op in ops for body in op.bodies for nested in body.ops]
+        may_repeat = not any(map(_compares_floats, [*ops, *inner]))
+        result[turn] = _repeating(before[turn.stage], ops, lasting) if may_repeat else ops
+        before[turn.stage] += ops
     return _without_unread(result)
 
 
@@ -50,7 +53,7 @@ def _repeating(before: Sequence[Op], ops: Sequence[Op], lasting: Container[Value
     return [*repeated, *map(reading_again, ops)]
 
 
-def _without_unread(groups: dict[Turn, list[Op]]) -> dict[Turn, list[Op]]:
+def _without_unread(groups: Mapping[Turn, Sequence[Op]]) -> dict[Turn, list[Op]]:
     read: set[Value] = set()
     kept: dict[Turn, list[Op]] = {}
     for turn in sorted(groups, reverse=True):
@@ -61,16 +64,12 @@ def _without_unread(groups: dict[Turn, list[Op]]) -> dict[Turn, list[Op]]:
     return {turn: ops[::-1] for turn, ops in kept.items()}
 
 
-def _compares_floats(ops: Sequence[Op]) -> bool:
+def _compares_floats(op: Op) -> bool:
     """A repeated op may round otherwise, and then no longer equal, say, its saved maximum."""
-    return any(
-        (
-            op.name in _COMPARISONS
-            and jnp.issubdtype(op.inputs[0].aval.dtype, jnp.floating)
-            and not any(map(_is_constant, op.inputs))
-        )
-        or any(_compares_floats(body.body) for body in op.bodies)
-        for op in ops
+    return (
+        op.name in _COMPARISONS
+        and jnp.issubdtype(op.inputs[0].aval.dtype, jnp.floating)
+        and not any(map(_is_constant, op.inputs))
     )
 
 

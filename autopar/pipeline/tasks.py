@@ -1,6 +1,5 @@
 """Tasks: the parts of a lowered Program that one stage runs as one executable."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -101,13 +100,13 @@ def sections(
     A value may be made on several stages. Inputs and results keep the level's order, so that XLA
     writes each new leaf of the state over its old one.
     """
-    layouts = dict(zip(level.inputs, level.input_layouts))
+    layouts: dict[Value, Layout] = {}
     makers: dict[Value, dict[int, Turn]] = defaultdict(dict)
-    for op in itertools.chain(level.body, *groups.values()):
-        layouts.update(zip(op.inputs + op.outputs, op.placed.inputs + op.placed.outputs))
     for turn, ops in groups.items():
-        for value in (value for op in ops for value in op.outputs):
-            makers[value][turn.stage] = turn
+        for op in ops:
+            layouts.update(zip(op.inputs + op.outputs, op.placed.inputs + op.placed.outputs))
+            for value in op.outputs:
+                makers[value][turn.stage] = turn
     order = {value: index for index, value in enumerate(level.inputs)}
     inputs = {}
     for turn, ops in groups.items():

@@ -67,7 +67,11 @@ class PlanSearch:
         """Return the winner, with which `build` has been called, and the record of the search."""
         standings = self.standings
         self._explore()
-        while standings.fits(best := standings.best) and best.plan is None:
+        # The smallest is built too, so that a refusal gives a size at which a plan exists.
+        while (best := standings.best).plan is None:
+            seemed_to_fit = standings.fits(best)
+            if self.timed_out and not seemed_to_fit:
+                break
             try:
                 plan = build(best)
             except AutoparError:
@@ -78,15 +82,13 @@ class PlanSearch:
                 standings.drop_pipelines()
                 continue
             standings.confirm(best, plan)
-            if plan.memory_bytes > self.usable:
+            if seemed_to_fit and plan.memory_bytes > self.usable:
                 self._explore()
         if best.plan is not None and standings.fits(best):
             return best, self._record(best, best.plan)
         if self.timed_out:
             raise verdict.out_of_time(self.budget.time_limit, self.budget.limit)
-        raise verdict.no_fit(
-            standings.smallest, self.options, self.budget.limit, self.usable, self.advice
-        )
+        raise verdict.no_fit(best, self.options, self.budget.limit, self.usable, self.advice)
 
     def _explore(self) -> None:
         standings = self.standings

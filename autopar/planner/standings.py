@@ -4,9 +4,8 @@ import dataclasses
 import math
 from collections import defaultdict
 
-from autopar.costs.memory import TEMPORARIES
 from autopar.costs.model import Estimate
-from autopar.planner.candidates import Candidate, with_more_memory
+from autopar.planner.candidates import Candidate
 from autopar.report.plan import Plan
 
 # Estimates that are closer than this say nothing about which plan is faster.
@@ -38,11 +37,6 @@ class Standings:
     def best(self) -> Candidate:
         """The fastest that fits, or else the smallest."""
         return min(self.found if self.has_fit else self.found + self.fallbacks, key=self._rank)
-
-    @property
-    def smallest(self) -> Candidate:
-        """Return the best for a refusal, with all that it is known to hold."""
-        return with_more_memory(self.best, TEMPORARIES, self._unseen(self.best))
 
     @property
     def to_beat(self) -> float:

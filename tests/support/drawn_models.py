@@ -40,8 +40,13 @@ def first_weights(case):
     shapes = dict.fromkeys(tables, (VOCAB[case.tight], WIDTH))
     for prefix in ["layers"] if stack else ["layers.0", "layers.1"]:
         shapes |= {f"{prefix}.{name}": stack + shape for name, shape in layer_shapes(case).items()}
-    scales = {path: HIDDEN[case.tight] ** -0.5 if path.endswith("down") else 0.4 for path in shapes}
-    return {path: rng.normal(0, scales[path], x).astype(np.float32) for path, x in shapes.items()}
+    # Small branches on a large stream keep the model from amplifying 16-bit rounding.
+    scales = {"embed.table": 1, "value": 0.15, "down": 0.4 * HIDDEN[case.tight] ** -0.5}
+
+    def scale(path):
+        return next((x for end, x in scales.items() if path.endswith(end)), 0.4)
+
+    return {path: rng.normal(0, scale(path), x).astype(np.float32) for path, x in shapes.items()}
 
 
 def batch_of(case, rng):

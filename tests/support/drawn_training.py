@@ -8,6 +8,7 @@ With `--state` they are those of `drawn_state`. `--cover` prints seeds that meet
 import argparse
 import collections
 import functools
+import gc
 import itertools
 import random
 import re
@@ -111,16 +112,14 @@ def objectives_of(case):
     return found | ({"second": (other, SECOND_TRAINS)} if case.objectives == 2 else {})
 
 
-def plain_run(case, weights, steps, dtype=jnp.float32):
+def plain_run(case, weights, steps):
     """Each step's loss, and the last weights, by SGD with momentum."""
     losses, velocities = [], collections.defaultdict(float)
     for name, batch in steps:
         kind, trains = objectives_of(case)[name]
 
         def loss_fn(weights, kind=kind, batch=batch):
-            cast = {path: x.astype(dtype) for path, x in weights.items()}
-            logits = drawn_models.plain_logits(case, cast, batch)
-            return _plain_loss(kind, logits.astype(jnp.float32), batch)
+            return _plain_loss(kind, drawn_models.plain_logits(case, weights, batch), batch)
 
         loss, grads = jax.device_get(jax.value_and_grad(loss_fn)(jax.device_put(weights)))
         losses.append(loss)
@@ -176,10 +175,6 @@ def _tight_limit(arguments):
     """
     auto = {"cluster": f"h100-{len(arguments['mesh'].process_ids)}", "memory_limit": 1000}
     config = arguments["config"] | {"auto_config": auto, "recompute": "full"}
-    if "pp_config" in config:  # Its refusal gives only a lower bound, so a built plan is measured.
-        config["auto_config"] = auto | {"memory_limit": None}
-        built = ap.dry_run(**arguments | {"config": config}).plan
-        return auto | {"memory_limit": int(1.1 * built.memory_bytes)}
     # With no optimizer's state, the planner need not try to offload it.
     plain = optax.sgd(RATE)
     optimizer = dict.fromkeys(x, plain) if isinstance(x := arguments["optimizer"], dict) else plain
@@ -223,10 +218,6 @@ def check(case, *, plan_only=False):
         # A sum of large terms that cancel, as for a weight of a whole head, keeps their rounding.
         floor = 0.01 * (change > 0)
         allowed = of_change * max(change, floor)
-        if error > allowed and case.amp != "none":
-            # Some draws amplify rounding. Plain JAX in the same dtype shows by about how much.
-            rounded = plain_run(case, first, steps, AMP[case.amp]["dtype"])[1]
-            allowed = 1.5 * np.linalg.norm(rounded[path] - x)
         assert error <= allowed, f"{path} is off by {error} of {change}, and may be by {allowed}"
     return engaged(trainer.plan)
 
@@ -243,6 +234,7 @@ def main():
     import conftest  # noqa: F401 - the tests' devices, XLA flags and checks of Programs
 
     jax.config.update("jax_compilation_cache_dir", None)  # No two draws are alike.
+    gc.set_threshold(200_000, 20, 100)  # Python's default spends a tenth of the run on collecting.
     counts, start = collections.Counter(), time.process_time()
     for seed in range(*args.seeds):
         if time.process_time() - start > args.seconds:
@@ -258,6 +250,7 @@ def main():
             where = traceback.extract_tb(error.__traceback__)[-1]
             words = " ".join(str(error).split())[:400]
             print(f"FAIL {case}\n  {where.filename}:{where.lineno}: {words}", flush=True)
+        print(f"through seed {seed}: {dict(counts)}", end="\r", file=sys.stderr)
     print(dict(counts))
     return bool(counts["failed"])
 

@@ -165,6 +165,32 @@ def wrap_lowering(primitive: Any, wrapper: Callable[..., Any]) -> None:
             mlir.register_lowering(primitive, partial(wrapper, rules[primitive].rule), platform)
 
 
+def lower_untyped(fn: Callable[..., Any], ctx: Any, *args: Any) -> Any:
+    """Lower an op in a `shard_map` as `fn`, with no record of which values vary over devices."""
+    from jax._src import config
+    from jax.interpreters import mlir
+
+    def untyped(avals: Sequence[Any]) -> list[Any]:
+        return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
+
+    plain = ctx.replace(avals_in=untyped(ctx.avals_in), avals_out=untyped(ctx.avals_out))
+    with config._check_vma(False):
+        return mlir.lower_fun(fn, multiple_results=False)(plain, *args)
+
+
+def reduce_scatter_primitives() -> dict[core.Primitive, Callable[..., Any]]:
+    """Return those that this JAX has, each with the reduction that it does."""
+    from jax._src.lax import parallel
+
+    reductions = {
+        "reduce_scatter_p": jax.lax.reduce_sum,
+        "unreduced_reduce_scatter_p": jax.lax.reduce_sum,
+        "pmax_scatter_p": jax.lax.reduce_max,
+        "pmin_scatter_p": jax.lax.reduce_min,
+    }
+    return {getattr(parallel, p): fn for p, fn in reductions.items() if hasattr(parallel, p)}
+
+
 def lowering_device_count(ctx: Any) -> int:
     """Return on how many devices the module that a lowering rule is adding to will run."""
     return getattr(ctx.module_context.axis_context, "num_devices", 1)

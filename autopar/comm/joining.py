@@ -23,6 +23,7 @@ from autopar.comm.stores import ServiceStore
 from autopar.comm.world import DEFAULT_TIMEOUT
 from autopar.costs.device_memory import defer_to_users_pool, raise_gpu_pool
 from autopar.errors import AutoparError
+from autopar.sharding.gloo import repair_reduce_scatters
 
 # JAX's own watchdogs abort every rank and name none, so they get longer than our deadline.
 _WATCHDOG_MARGIN_SECONDS = 120
@@ -93,6 +94,7 @@ def join_cluster(timeout: float) -> None:
                 f"{error} Call comm.init_parallel_env() before anything else uses JAX, or start "
                 "the job with `autopar launch --nnodes`. To run it alone, set JAX_NUM_PROCESSES=1."
             ) from error
+    repair_reduce_scatters()
     if jax.distributed.is_initialized() and "AUTOPAR_RANK" not in os.environ:
         atexit.register(_leave_cluster)
 
@@ -155,6 +157,7 @@ def _initialize(timeout: float, **addresses: object) -> None:
         shutdown_timeout_seconds=seconds,
         **addresses,  # type: ignore[arg-type]
     )
+    repair_reduce_scatters()
     # JAX now swallows SIGTERM. A script should meet it as it does in one process.
     if handler is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)

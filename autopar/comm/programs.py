@@ -10,7 +10,6 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from autopar import _compat
-from autopar.sharding.collectives import scatter_pieces
 
 REDUCE_OPS = ("sum", "avg", "max", "min", "prod")
 _AXIS = "ranks"
@@ -103,7 +102,7 @@ def _all_reduce(x: jax.Array, op: str, cpu_pair: bool) -> jax.Array:
 def _reduce_scatter(x: jax.Array, op: str) -> jax.Array:
     wide, dtype = _widen(x, op)
     if op in ("sum", "avg"):
-        total = scatter_pieces(wide, (_AXIS,), 0)
+        total = lax.psum_scatter(wide, _AXIS, tiled=True)
     else:
         combine = {"max": jnp.maximum, "min": jnp.minimum, "prod": jnp.multiply}[op]
         total = functools.reduce(combine, list(_own_blocks(wide)))

@@ -14,7 +14,6 @@ import jax.numpy as jnp
 
 from autopar.program.ir import Op, Program, Reshard, Value
 from autopar.sharding.blocks import cut_to, mesh_sizes, on_blocks, pad_to
-from autopar.sharding.collectives import scatter_pieces
 from autopar.sharding.layout import Layout, Sizes, group_size, local_bytes
 from autopar.sharding.routes import Step
 
@@ -63,7 +62,7 @@ def run_bucket(arrays: Sequence[Any], steps: Sequence[Step], mesh: jax.sharding.
             jnp.moveaxis(x.reshape(*block[:dim], ways, *block[dim:]), dim, 0).reshape(ways, -1)
             for x, block, dim in zip(pieces, blocks, dims)
         ]
-        row = scatter_pieces(jnp.concatenate(rows, 1), names, 0)[0]
+        row = jax.lax.psum_scatter(jnp.concatenate(rows, 1), names, tiled=True)[0]
         return [x.reshape(block) for x, block in zip(jnp.split(row, ends), blocks)]
 
     padded = [

@@ -21,12 +21,9 @@ def lower_step(x: Any, step: Step, mesh: jax.sharding.Mesh) -> Any:
     return constrain(x, step.target, mesh)
 
 
-def scatter_pieces(piece: Any, names: tuple[str, ...], dim: int, reduce_type: str = "sum") -> Any:
+def _scatter_pieces(piece: Any, names: tuple[str, ...], dim: int, reduce_type: str) -> Any:
     """Inside `shard_map`: this device's block of `dim`, reduced over the named axes."""
-    # Gloo's reduce-scatter can overwrite a large block while it is being sent, in silence
-    # (jax-ml/jax#40830). An all-to-all sends the same bytes.
-    is_gloo = jax.distributed.is_initialized() and jax.default_backend() == "cpu"
-    if reduce_type not in ("max", "min") and not is_gloo:
+    if reduce_type not in ("max", "min"):
         return jax.lax.psum_scatter(piece, names, scatter_dimension=dim, tiled=True)
     cut = (*piece.shape[:dim], jax.lax.axis_size(names), -1, *piece.shape[dim + 1 :])
     received = jax.lax.all_to_all(piece.reshape(cut), names, dim, dim, tiled=True)
@@ -88,7 +85,7 @@ def _reduce_scatter(x: Any, step: Step, mesh: jax.sharding.Mesh, reduce_type: st
     assert isinstance(dim, int)
 
     def scatter(piece: Any) -> list[Any]:
-        return [scatter_pieces(piece, names, dim, reduce_type)]
+        return [_scatter_pieces(piece, names, dim, reduce_type)]
 
     padded = pad_to(x, step.target.padded_shape(shape, sizes))
     (result,) = on_blocks(scatter, mesh, [padded], [step.source], [step.target])

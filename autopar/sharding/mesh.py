@@ -10,6 +10,7 @@ import numpy as np
 
 from autopar.errors import AutoparError, suggest
 from autopar.sharding.device_order import arranged
+from autopar.sharding.gloo import repair_reduce_scatters
 from autopar.sharding.grouped_conv import repair_grouped_convs
 
 
@@ -72,6 +73,7 @@ class ProcessMesh:
                 f"Use a smaller mesh. {_MORE_DEVICES}"
             )
         repair_grouped_convs(self.dim_names, self.shape)
+        repair_reduce_scatters()  # in case the user joined the processes, and not autopar
         return jax.sharding.Mesh(np.array(devices, dtype=object)[self._ids], self._key[2])
 
     def get_dim_size(self, dim: str | int) -> int:

@@ -13,6 +13,8 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
+from jax import lax
+from jax.experimental import multihost_utils
 
 import autopar as ap
 from autopar import comm
@@ -176,6 +178,33 @@ def checks(folder, rank):
         except (ap.AutoparError, jax.errors.JaxRuntimeError) as error:
             return str(error), digest(each) == before
 
+    def own_scatters():
+        """For each spelling in a user's shard_map: if it is right, and its collectives."""
+        mesh = jax.make_mesh((2, 4), ("a", "b"))
+        whole = np.arange(8 * 8 * 4, dtype=np.float32).reshape(8, 8, 4)
+        spec = jax.P(("a", "b"))
+
+        def unreduced(x):
+            x = lax.pcast(x, ("a", "b"), to="unreduced")
+            return lax.psum_scatter(x, ("a", "b"), scatter_dimension=1, tiled=True)
+
+        def gathered(x):
+            return jax.grad(lambda row: (lax.all_gather(row, ("a", "b")) * x[0]).sum())(x[0, 0])
+
+        def in_pairs(x):
+            pairs = [[0, 2], [1, 3]]
+            return lax.psum_scatter(x[0], "b", axis_index_groups=pairs, tiled=True)
+
+        by_pair = whole.reshape(2, 2, 2, 2, 4, 4).sum(1).swapaxes(1, 2)
+        cases = [(fn, whole.sum(0)) for fn in (unreduced, gathered)] + [(in_pairs, by_pair)]
+        x = jax.device_put(whole, jax.NamedSharding(mesh, spec))
+        for fn, expected in cases:
+            run = jax.jit(jax.shard_map(fn, mesh=mesh, in_specs=spec, out_specs=spec))
+            run = run.lower(x).compile()
+            found = multihost_utils.process_allgather(run(x), tiled=True)
+            yield np.array_equal(found.ravel(), expected.ravel()), sorted(traffic(run))
+
+    yield "own_scatters", lambda: list(own_scatters())
     yield "failed_check", failed_check
     yield "other_weights", lambda: start(linear(rank))
     yield "other_factory", lambda: start(lambda: linear(rank))

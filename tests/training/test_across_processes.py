@@ -46,6 +46,7 @@ def test_the_losses_are_those_of_one_process(ranks, alone, plan):
 
 def test_gloos_reduce_scatter_which_corrupts_large_blocks_is_never_used(ranks):
     assert ranks[0]["collectives"] == ["all_gather", "all_reduce", "all_to_all"]
+    assert ranks[0]["own_scatters"] == [[True, ["all_to_all"]]] * 3
 
 
 def test_all_use_the_first_ones_plan(ranks):

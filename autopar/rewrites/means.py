@@ -3,7 +3,8 @@
 `(x * mask).sum() / mask.sum()` on a batch is no average of its values on microbatches. It is a
 formula of two numbers that do add up. So the Program returns those, and the formula is applied to
 their totals. It has the division, its guards such as `maximum(count, 1)`, and whatever arithmetic
-follows. Its other operands, such as a coefficient or another term, are averaged by rows.
+follows. Its other operands, such as a coefficient or another term, are averaged by rows. A
+function of plain means, such as `exp(x.mean())`, is such a formula too.
 
 On a whole batch this changes nothing. Whether the sums really are sums over the rows is left to
 `rows/independence.py`, as it is for `ap.mean`.
@@ -26,6 +27,7 @@ from autopar.program.stamps import UNSET
 from autopar.rules.traits import Trait
 
 _CAST = "convert_element_type"
+_EXTREMES = {"reduce_max": "max", "reduce_or": "max", "reduce_min": "min", "reduce_and": "min"}
 # A value of a formula. Inside a ratio it comes with the denominator's sum, which sets its weight.
 _Node = tuple[Value, Value | None]
 
@@ -87,14 +89,17 @@ class MaskedMeans:
         self._ratios: dict[Value, _Ratio] = {}
         self._unsummed: dict[Value, _Ratio] = {}
         self._following: set[Value] = set()
+        # Scalars that follow from plain means alone, and those of them that no average would give.
+        self._of_means, self._nonlinear = set[Value](), set[Value]()
         for op in program.body:
             self._add(op)
             if len(op.outputs) == 1 and op.outputs[0] in self._varying:
                 self._find_ratio(op)
+                self._follow_means(op)
 
     def split(self, scalar: Value) -> tuple[Formula | None, list[Operand]]:
         """Returns a scalar's formula and operands. With no masked mean it is its own operand."""
-        if scalar not in self._following:
+        if scalar not in self._following and scalar not in self._nonlinear:
             return None, [Operand(scalar, self._rows)]
         graph: dict[_Node, tuple[Op | None, list[_Node]]] = {}
         pending: list[_Node] = [(scalar, None)]
@@ -116,13 +121,23 @@ class MaskedMeans:
         )
         return formula, [Operand(value, self._weight(value, count)) for value, count in leaves]
 
+    def extreme(self, scalar: Value) -> str | None:
+        """Returns "max" or "min", if the scalar is one over values that come from the rows."""
+        while scalar in self._varying and (op := self.makers.get(scalar)):
+            is_cast = op.name == _CAST and not _is_bool(scalar)
+            if not (is_cast or op.name == "stop_gradient" or op.has(Trait.IDENTITY)):
+                return None if scalar in self._following else _EXTREMES.get(op.name)
+            scalar = op.inputs[0]
+        return None
+
     def _sources(self, value: Value, count: Value | None) -> tuple[Op | None, list[_Node]]:
         """Returns the op that makes a node and the nodes that it reads, or none for an operand."""
         if value in self._ratios:
             division, *sides = self._ratios[value]
             return division, [(side, self._sum_in(sides[1])) for side in sides]
         count = count or self._tests.get(value)
-        if value in self._following or value in self._tests or (count and value in self._guarded):
+        inner = self._guarded if count else self._nonlinear
+        if value in self._following or value in self._tests or value in inner:
             op = self.makers[value]
             # Equal constants may or may not be one value, so each use gets its own.
             inputs = (x if x.constant is None else dataclasses.replace(x) for x in op.inputs)
@@ -204,6 +219,19 @@ class MaskedMeans:
             self._guarded.pop(result, None)
         elif ratio and not ratio.denominator.shape and ratio.numerator.shape == result.shape:
             self._unsummed[result] = ratio
+
+    def _follow_means(self, op: Op) -> None:
+        values = (*op.inputs, *op.outputs)
+        is_plain = op.has(Trait.ELEMENTWISE) and not op.has_effects
+        if not is_plain or any(x.shape or not (_is_float(x) or _is_bool(x)) for x in values):
+            return
+        varying = [value for value in op.inputs if value in self._varying]
+        if self._of_means.issuperset(varying):
+            self._of_means.update(op.outputs)
+            if not self._nonlinear.isdisjoint(varying) or not _is_linear(op, varying):
+                self._nonlinear.update(op.outputs)
+        elif op.name == "div" and op.inputs[0] in self._sums and op.inputs[1] not in self._varying:
+            self._of_means.update(op.outputs)
 
     def _before_division(self, op: Op, known: Mapping[Value, _Ratio]) -> _Ratio | None:
         """Applies a linear op to numerators, for weights that are divided by their sum first."""

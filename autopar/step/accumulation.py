@@ -14,7 +14,7 @@ from autopar.program.ir import Program
 from autopar.program.stamps import OpRole, op_role_guard, replay_scope
 from autopar.step.batches import BatchType, microbatch_runs, stack_run, unstack_runs
 from autopar.step.objective import Clock, Microbatch, Objective, Writes
-from autopar.step.results import Results
+from autopar.step.results import Results, Terms, map_terms
 
 
 class Outcome(NamedTuple):
@@ -131,7 +131,7 @@ class Accumulation:
             )
             writes = writes._replace(params={which: writes.params[which] for which in readers})
             shapes.check_adds_to(results)
-            sums = jax.tree.map(jnp.add, sums, (results.loss, results.scalars))
+            sums = map_terms(Terms.plus, sums, (results.loss, results.scalars))
             if grads is not None:
                 with op_role_guard(OpRole.BACKWARD):
                     # What replaces an FP8 variable is a largest magnitude, and does not add up.
@@ -143,7 +143,8 @@ class Accumulation:
 
         shapes, leaves = self.traced.results[0], jax.tree.leaves(params)
         uniform = {index: shapes.integers[index] for index in self.traced.uniform}
-        sums, integers = jax.tree.map(jnp.zeros_like, ((shapes.loss, shapes.scalars), uniform))
+        sums = map_terms(Terms.of_no_rows, (shapes.loss, shapes.scalars))
+        integers = jax.tree.map(jnp.zeros_like, uniform)
         with op_role_guard(OpRole.BACKWARD):
             total = grads_like and _first_totals(*grads_like)
         writes = Writes(mutables, {which: leaves[at[0]] for which, at in readers.items()})

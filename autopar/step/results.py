@@ -1,6 +1,6 @@
 """What a loss returns, sorted by how it combines over microbatches and batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,20 +16,31 @@ from autopar.program.stamps import Stamp
 from autopar.program.tracing import trace_program
 from autopar.rewrites.means import Formula, MaskedMeans
 from autopar.rewrites.quotients import with_quotients_outside
+from autopar.sharding.blocks import identity_of
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Terms:
-    """A scalar as a sum of `total / weight`. Adding these leaf by leaf combines microbatches.
+    """A scalar as a sum of `total / weight`. `plus` combines those of two microbatches.
 
     A total whose weight is None is not divided. The last ones may be the operands of a `formula`,
-    whose result takes their place in the sum.
+    whose result takes their place in the sum. An `extreme`, "max" or "min", has just one total.
     """
 
     totals: tuple[Any, ...]
     weights: tuple[Any, ...]
     formula: Formula | None = field(default=None, metadata={"static": True})
+    extreme: str | None = field(default=None, metadata={"static": True})
+
+    def of_no_rows(self) -> "Terms":
+        """Returns Terms like these, to which `plus` can add the first microbatch's."""
+        kind = self.extreme or "sum"
+        return jax.tree.map(lambda x: jnp.full(x.shape, identity_of(kind, x.dtype), x.dtype), self)
+
+    def plus(self, other: "Terms") -> "Terms":
+        merge = {"max": jnp.maximum, "min": jnp.minimum, None: jnp.add}[self.extreme]
+        return jax.tree.map(merge, self, other)
 
     def value(self) -> jax.Array:
         means = [*map(ratio, self.totals, self.weights)]
@@ -82,6 +93,10 @@ class Results(NamedTuple):
                 "The loss or aux has other terms for one microbatch or batch than for another, so "
                 "they cannot be combined. Write each masked mean as ap.mean(values, weights)."
             )
+
+
+def map_terms(fn: Callable[..., Any], *trees: Any) -> Any:
+    return jax.tree.map(fn, *trees, is_leaf=lambda x: isinstance(x, Terms))
 
 
 def sort_results(result: Any, found: dict[str, Any]) -> Results:
@@ -144,8 +159,14 @@ def as_terms(
         totals, weights = zip(*jax.tree.unflatten(jax.tree.structure(shapes), made))
         return Terms((*mean.totals, *totals), (*mean.weights, *weights), formula)
 
-    loss, *scalars = map(terms, means)
-    values = values._replace(loss=loss, scalars=dict(zip(values.scalars, scalars)))
+    def aux_terms(index: int, mean: Any) -> Terms:
+        if mean.totals or not (extreme := masked.extreme(*mean.plain)):
+            return terms(mean)
+        return Terms((values.integers.get(index, *mean.plain),), (None,), extreme=extreme)
+
+    loss = terms(means[0])
+    scalars = {index: aux_terms(index, mean) for index, mean in values.scalars.items()}
+    values = values._replace(loss=loss, scalars=scalars)
     outputs = (*jax.tree.leaves(values), *rest)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.aval.dtype), values)
     return prune(program.replace(body=tuple(body), outputs=outputs)), shapes

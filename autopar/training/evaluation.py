@@ -1,5 +1,6 @@
 """Combining the results of several batches."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +12,16 @@ from autopar.errors import AutoparError
 from autopar.sharding.dispatch import no_ambient_mesh
 from autopar.sharding.tensors import unshard
 from autopar.step.objective import finish
-from autopar.step.results import Results
+from autopar.step.results import Results, Terms, map_terms
 
 
 def combine(results: Sequence[Results]) -> Any:
     """Returns what `finish` would for all the batches in one. The host adds in float64."""
+
+    def merged(*terms: Terms) -> Terms:
+        if terms[0].extreme:
+            return functools.reduce(Terms.plus, terms)
+        return jax.tree.map(total, *terms)
 
     def total(*scalars: jax.Array) -> Any:
         on_host = jax.device_get([unshard(x) if x.ndim else x for x in scalars])
@@ -38,6 +44,6 @@ def combine(results: Sequence[Results]) -> Any:
     others = jax.device_get([each.integers for each in results])
     agreed = {i for i, x in others[0].items() if all(x == other.get(i) for other in others)}
     with no_ambient_mesh():
-        loss, scalars = jax.tree.map(total, *((each.loss, each.scalars) for each in results))
+        loss, scalars = map_terms(merged, *((each.loss, each.scalars) for each in results))
         arrays = jax.tree.map(join, *(each.arrays for each in results))
         return finish(Results(loss, scalars, arrays, {i: results[0].integers[i] for i in agreed}))

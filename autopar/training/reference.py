@@ -46,8 +46,12 @@ def expected_step(
     microbatches: int,
     loss_scale: float,
     mesh: jax.sharding.Mesh,
+    extremes: Sequence[str | None],
 ) -> Expected:
-    """Microbatch i is rows `i::microbatches`, and sees the model as the one before it left it."""
+    """Microbatch i is rows `i::microbatches`, and sees the model as the one before it left it.
+
+    `extremes` says of each leaf of `aux` whether it ends in a "max" or a "min".
+    """
     from autopar.frontends.plain import as_argument  # Flax is slow to import.
 
     rows = batch_type.rows
@@ -66,7 +70,8 @@ def expected_step(
                 result = _call(loss_fn, as_argument(module), unwrapped(part), clock)
             loss, aux = result if isinstance(result, tuple) else (result, None)
             leaves = jax.tree.leaves(aux, is_leaf=lambda x: isinstance(x, Mean))
-            return [_as_ratios(x, own_rows) for x in (loss, *leaves)]
+            pairs = zip((loss, *leaves), (None, *extremes), strict=True)
+            return [x if extreme else _as_ratios(x, own_rows) for x, extreme in pairs]
 
         def run(model: Snapshot, with_rows: list[Any]) -> Any:
             given = iter(with_rows)
@@ -109,7 +114,10 @@ def expected_step(
         # A first pass that makes variables may take other sums than the later ones.
         totals = _sum(sums) if len({*map(len, sums)}) == 1 else None
     results, models, gradients = zip(*in_turn(backward, totals, whole))
-    loss, *aux = (_combined(each, rows) for each in zip(*results))
+    loss, *aux = (
+        getattr(np, extreme)(each) if extreme else _combined(each, rows)
+        for each, extreme in zip(zip(*results), (None, *extremes))
+    )
     sums = _sum([grads for grads, _ in gradients])
     grads = {path: sums[path] / loss_scale for path in trained}
     peaks = {path: np.max([scales[path] for _, scales in gradients], 0) for path in overwritten}

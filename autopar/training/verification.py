@@ -96,12 +96,14 @@ def verify(
     trains_all = objective.name in builder.spec.train_all
     missing = untrained(frontend, objective.name, paths, model, mesh) if trains_all else []
     found = by_path(frontend.snapshot(new.params, new.mutables).mutables)
+    scalars = traced.results[0].scalars
+    extremes = [scalars[i].extreme if i in scalars else None for i in range(len(traced.aux_names))]
 
     def against(microbatches: int) -> Verification:
         given = model, clock, jax.tree.map(_whole, batch), batch_type
         with exact_dots():
             expected = expected_step(
-                frontend, objective.loss_fn, paths, *given, microbatches, scale, mesh
+                frontend, objective.loss_fn, paths, *given, microbatches, scale, mesh, extremes
             )
         largest = max((np.abs(x).max(initial=0) for x in expected.grads.values()), default=0)
         grad_errors = {

@@ -1,4 +1,4 @@
-"""Plain masked means and integers in `aux`, against plain JAX on the whole batch."""
+"""Plain means, and integers and extremes in `aux`, against plain JAX on the whole batch."""
 
 import jax
 import jax.numpy as jnp
@@ -63,6 +63,9 @@ SPELLINGS = {
 NONLINEAR = {
     "perplexity": lambda y, m: jnp.exp(y.mean(where=m)),
     "dice": lambda y, m: 1 - (2 * (y * m).sum() + 1) / (y.sum() + m.sum() + 1),
+    "root of a mean": lambda y, m: jnp.sqrt(2 * y.mean() + 1) + y.mean(where=m),
+    "free bits": lambda y, m: jnp.maximum(y.mean(), 0.6),
+    "two means": lambda y, m: jnp.exp(-y.mean()) * (y * m).mean(),
     "nanmean": lambda y, m: jnp.nanmean(jnp.where(m, y, jnp.nan)),
 }
 
@@ -178,3 +181,26 @@ def test_integers_in_aux_are_exact(count, how):
     for counts, kept in (trainer.evaluate([batch, batch]).aux, trainer.step(batch).aux):
         assert jax.tree.map(int, counts) == jax.tree.map(int, loss(PARAMS, batch)[1][0])
         assert count > 1 or (kept.dtype == np.int32 and kept == MASK.sum())
+
+
+@pytest.mark.parametrize("how", [{"dp_config": {}}, pytest.param(PIPELINE, marks=pytest.mark.slow)])
+def test_extremes_in_aux_are_the_whole_batchs(how):
+    def loss(params, batch):
+        x, lengths = batch["x"], batch["mask"].sum(1)
+        return outputs(params, x).mean(), {
+            "largest": outputs(params, x).max(),
+            "below zero": jax.lax.stop_gradient((-jnp.abs(x)).max(1).max()),
+            "least": x.astype(jnp.bfloat16).min().astype(float),
+            "longest": (2**30 + lengths).max(),
+            "any empty": (lengths == 0).any(),
+            "all filled": (lengths > 0).all(),
+            "of weights": params["layers"][0]["w"].max(),
+        }
+
+    trainer, expected = make(loss, accumulate_steps=3, **how), jax.jit(loss)(PARAMS, BATCH)
+    assert trainer.verify(BATCH).ok
+    parts = [jax.tree.map(lambda x: x[rows], BATCH) for rows in (np.s_[:6], np.s_[6:])]  # noqa: B023
+    for output in (trainer.evaluate(parts), trainer.step(BATCH)):
+        assert_whole(output, expected)
+        assert output.aux["longest"] == 2**30 + 4
+        assert output.aux["any empty"].dtype == bool

@@ -1,8 +1,11 @@
 """Drawn models, losses and configs train as plain JAX does."""
 
+import numpy as np
 import pytest
 
-from support import drawn_state, drawn_training
+import autopar as ap
+from autopar.planner.verdict import NoFitError
+from support import drawn_models, drawn_state, drawn_training
 
 # From `python -m support.drawn_training --cover`.
 COVERING = [
@@ -24,6 +27,20 @@ def test_the_seeds_cover_every_pair_of_features():
 @pytest.mark.parametrize("seed", first_are_quick(COVERING, 3))
 def test_two_features_together_train_as_plain_jax_does(seed):
     drawn_training.check(drawn_training.draw(seed))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1031, 3793], ids=["two objectives", "a pipeline"])
+def test_a_plan_exists_at_the_size_that_a_refusal_gives(seed):
+    case = drawn_training.draw(seed)
+    batch = drawn_models.batch_of(case, np.random.default_rng(0))
+    arguments = drawn_training.arguments_of(case, drawn_models.first_weights(case), batch)
+    auto = {"cluster": f"h100-{len(arguments['mesh'].process_ids)}", "memory_limit": 1000}
+    arguments["config"] |= {"auto_config": auto, "recompute": "full"}
+    with pytest.raises(NoFitError) as refusal:
+        ap.dry_run(**arguments)
+    auto["memory_limit"] = int(refusal.value.least_bytes / 0.95) + 2
+    assert ap.dry_run(**arguments).plan.memory_bytes <= refusal.value.least_bytes
 
 
 @pytest.mark.parametrize("seed", first_are_quick(range(16), 3))

@@ -198,6 +198,10 @@ def masked_means_averaged(patch):
     patch.setattr(MaskedMeans, "_find_ratio", lambda self, op: None)
 
 
+def functions_of_means_averaged(patch):
+    patch.setattr(MaskedMeans, "_follow_means", lambda self, op: None)
+
+
 def integers_rounded(patch):
     finish = objective.finish
     patch.setattr(train_step, "finish", lambda results: finish(results._replace(integers={})))
@@ -223,6 +227,12 @@ def masked_with_noise(model, x, rng):
     return jnp.where(count > 0, (y**2 * mask).sum() / jnp.maximum(count, 1), 0), count
 
 
+def root_with_noise(model, x, rng):
+    y = model(x + jax.random.normal(rng, x.shape))
+    spread = ((y - y.mean()) ** 2).mean()
+    return jnp.sqrt((y**4).mean()) + spread, {"largest": y.max(), "exp": jnp.exp(spread)}
+
+
 def by_column(model, x):
     return ((model(x) ** 2 * (x > 0)).sum(0) / (x > 0).sum(0)).mean()
 
@@ -242,6 +252,7 @@ CASES = [
     (bound_arguments_overridden, linear, partial(moded, train=False), {}, "grad_errors"),
     (masked_means_averaged, linear, masked, TWO, "grad_errors"),
     (masked_means_averaged, linear, masked_with_noise, {"accumulate_steps": 3}, "grad_errors"),
+    (functions_of_means_averaged, linear, root_with_noise, {"accumulate_steps": 3}, "grad_errors"),
     (integers_rounded, linear, with_tokens, {}, "aux_errors"),
 ]
 SLOW_CASES = [

@@ -22,11 +22,12 @@ import numpy as np
 
 from autopar._compat import REMAT
 from autopar.program.evaluation import apply_stamped, evaluate
-from autopar.program.ir import Op, Program, Value
+from autopar.program.ir import Op, Program, Scan, Value
 from autopar.program.stamps import UNSET
 from autopar.rules.traits import Trait
 
 _CAST = "convert_element_type"
+_GUARDS = (_CAST, "stop_gradient", "max", "min", "abs", "mul", "sqrt")
 _EXTREMES = {"reduce_max": "max", "reduce_or": "max", "reduce_min": "min", "reduce_and": "min"}
 # A value of a formula. Inside a ratio it comes with the denominator's sum, which sets its weight.
 _Node = tuple[Value, Value | None]
@@ -80,6 +81,8 @@ class MaskedMeans:
     def __init__(self, program: Program, batch: Iterable[Value], rows: int, max_ndim: int) -> None:
         self.body: list[Op] = []
         self._rows, self._max_ndim = _constant(np.float32(rows)), max_ndim
+        # Where a transpose has moved the rows to. Otherwise they are taken to be on dim 0.
+        self._row_dims: dict[Value, int] = {}
         self.makers: dict[Value, Op] = {}
         self._varying, self._sums = set(batch), set[Value]()
         # A guarded sum's own sum, and the same for a comparison such as `count > 0`.
@@ -162,8 +165,17 @@ class MaskedMeans:
         if not varying:
             return
         self._varying.update(op.outputs)
+        if op.name == "transpose":
+            moved = op.params["permutation"].index(self._row_dims.get(varying[0], 0))
+            self._row_dims[op.outputs[0]] = moved
+        elif op.has(Trait.ELEMENTWISE) and varying[0] in self._row_dims:
+            self._row_dims[op.outputs[0]] = self._row_dims[varying[0]]
         if op.bodies or op.name == REMAT or op.has(Trait.CUSTOM_DERIVATIVE):
-            self._sums.update(x for x in op.outputs if not x.shape and not _is_bool(x))
+            # A scan may stack a sum from each of its trips.
+            most = int(isinstance(op, Scan) and self._max_ndim > 0)
+            stacks = op.outputs[len(op.carried) :]
+            sums = (x for x in op.outputs if x.ndim <= most * (x in stacks))
+            self._sums.update(x for x in sums if not _is_bool(x))
             return
         if len(op.outputs) != 1 or (result := op.outputs[0]).ndim > self._max_ndim:
             return
@@ -177,7 +189,7 @@ class MaskedMeans:
             self._sums.add(result)
 
     def _is_guard(self, op: Op, inner: Value) -> bool:
-        """Returns whether the op only casts or scales a sum, or keeps it from being zero."""
+        """Returns whether the op only casts, scales or bounds a sum, or takes its root."""
         if op.outputs[0].shape != inner.shape:
             return False
         if op.name == "add":  # More than 1 may be a count of rows, which adds up too.
@@ -185,20 +197,30 @@ class MaskedMeans:
             return all(x.constant is None or np.all(np.abs(x.constant) <= 1) for x in fixed)
         if op.name == "select_n":
             return op.inputs[0] in self._tests
-        return op.name in (_CAST, "stop_gradient", "max", "mul") or op.has(Trait.IDENTITY)
+        return op.name in _GUARDS or op.has(Trait.IDENTITY)
 
     def _is_sum(self, op: Op, varying: Sequence[Value]) -> bool:
         (result,) = op.outputs
         if op.name in ("reduce_sum", "dot_general") and not result.shape:
             return self._following.isdisjoint(varying)
+        if op.name in ("reduce_sum", "dot_general", "scatter-add") and self._may_sum_rows(op):
+            return self._following.isdisjoint(varying)
         if op.name == "reduce_sum":
-            return 0 in op.params["axes"] and self._following.isdisjoint(varying)
+            return False
         is_small = result.size <= sum(value.size for value in op.inputs)
         return is_small and all(map(self._sum_in, varying)) and _is_linear(op, varying)
 
+    def _may_sum_rows(self, op: Op) -> bool:
+        """Returns whether an op seems to leave a sum for each column or class, and none by row."""
+        if op.name == "scatter-add":
+            return op.inputs[0] not in self._varying
+        is_dot = op.name == "dot_general"
+        summed = op.params["dimension_numbers"][0] if is_dot else [op.params["axes"]]
+        pairs = zip(op.inputs, summed)
+        return any(x in self._varying and self._row_dims.get(x, 0) in dims for x, dims in pairs)
+
     def _find_ratio(self, op: Op) -> None:
         (result,), ratio = op.outputs, None
-        is_inverse = op.name == "integer_pow" and op.params["y"] == -1
         earlier = self._ratios.get(op.inputs[0]) if op.name == "div" else None
         count = earlier and self._sum_in(earlier.denominator)
         if earlier and count and self._length(count) and op.inputs[1] not in self._varying:
@@ -206,10 +228,11 @@ class MaskedMeans:
             ratio = self._before_division(op, {op.inputs[0]: earlier})
         elif not self._following.isdisjoint(op.inputs):
             self._following |= {result} if self._is_arithmetic(op) else set()
-        elif (op.name == "div" or is_inverse) and _is_float(result) and self._sum_in(op.inputs[-1]):
-            one = _constant(np.ones((), result.aval.dtype))
+        elif _is_inverse(op) and _is_float(result) and self._sum_in(op.inputs[0]):
             division = op.replace(name="div", primitive=jax.lax.div_p, params={})
-            ratio = _Ratio(division, one if is_inverse else op.inputs[0], op.inputs[-1])
+            ratio = _Ratio(division, _constant(np.ones((), result.aval.dtype)), op.inputs[0])
+        elif op.name == "div" and _is_float(result) and self._sum_in(op.inputs[1]):
+            ratio = _Ratio(op, *op.inputs)
         else:
             ratio = self._before_division(op, self._unsummed)
         if ratio and self._sum_in(ratio.numerator) and ratio.numerator.shape == result.shape:
@@ -273,6 +296,12 @@ def _groups(op: Op) -> Sequence[Sequence[int]]:
 def _is_linear(op: Op, operands: Sequence[Value]) -> bool:
     positions = {index for index, value in enumerate(op.inputs) if value in operands}
     return any(positions.issubset(group) for group in _groups(op))
+
+
+def _is_inverse(op: Op) -> bool:
+    if op.name == "pow":
+        return not op.inputs[1].shape and op.inputs[1].constant == -1
+    return op.name == "integer_pow" and op.params["y"] == -1
 
 
 def _constant(number: Any) -> Value:

@@ -155,17 +155,16 @@ class Objective:
 
     def _is_confirmed(self, results: Results, batch: BatchType, rows: int, max_ndim: int) -> bool:
         is_alone = self.train and rows == batch.rows  # It will be combined with nothing.
-        has_arrays = any(x.shape for x in jax.tree.leaves((results.loss, results.scalars)))
-        if not results.has_masked_means or (is_alone and not has_arrays):
+        lengths = {n for x in jax.tree.leaves((results.loss, results.scalars)) for n in x.shape}
+        if not results.has_masked_means or (is_alone and not lengths):
             return True
         other = batch.with_rows(2 * rows if rows == batch.rows else batch.rows)
-        if other in self.traces.failing:
-            return True
-        try:
-            return results.adds_to(self._traced(other, max_ndim).results[0])
-        except Exception:  # The loss takes only one number of rows, as with a fixed reshape.
-            self.traces.failing.add(other)
-            return True
+        if other not in self.traces.failing:
+            try:
+                return results.adds_to(self._traced(other, max_ndim).results[0])
+            except Exception:  # The loss takes only one number of rows, as with a fixed reshape.
+                self.traces.failing.add(other)
+        return rows not in lengths
 
     def check_combinable(self, batch: BatchType, rows: int) -> None:
         """Refuse arrays in `aux` that have no meaning across microbatches or batches."""

@@ -22,6 +22,29 @@ def in_a_scan(y, m):
     return jnp.divide(*jax.lax.scan(add, (0.0, 0), (y.T, m.T))[0])
 
 
+def divided_in_a_scan(y, m, wrap=lambda add: add):
+    count = m.sum()
+
+    def add(loss, column):
+        return loss - (column[0] * column[1]).sum() / count + column[0].mean(), None
+
+    return jax.lax.scan(wrap(add), 1.0, (y.T, m.T))[0]
+
+
+def heads_in_a_scan(y, m):
+    def head(power):
+        return power * ((y**power * m).sum() / jnp.maximum(m.sum(), 1))
+
+    return jax.lax.map(head, jnp.arange(1, 4.0)).mean()
+
+
+def by_class(y, m):
+    classes = (jnp.arange(4) % 2 + m).ravel()
+    onehot = jax.nn.one_hot(classes, 3)
+    scattered = jax.ops.segment_sum(y.ravel(), classes, 3) / jnp.bincount(classes, length=3)
+    return (scattered + (y.ravel() ** 2 @ onehot) / onehot.sum(0)).mean()
+
+
 def in_a_cond(y, m):
     total, count = (y * m).sum(), m.sum()
     return jax.lax.cond(count > 0, lambda: total / count, lambda: 0.0)
@@ -57,6 +80,13 @@ SPELLINGS = {
     "in a cond": in_a_cond,
     "in both": jax.checkpoint(lambda y, m: 2 * in_a_cond(y, m)),
     "with ap.mean": lambda y, m: ap.mean(y, ~m) + y.mean(where=m),
+    "bounded": lambda y, m: (y * m).sum() / jnp.abs(jnp.clip(m.sum(), 1, 1e9)),
+    "float power": lambda y, m: (y * m).sum() * m.sum() ** -1.0,
+    "by class": by_class,
+    "time major": lambda y, m: ((y * m).T.sum(1) / m.T.sum(1)).mean(),
+    "divided in a scan": divided_in_a_scan,
+    "divided in a scan's checkpoint": lambda y, m: divided_in_a_scan(y, m, jax.checkpoint),
+    "heads in a scan": heads_in_a_scan,
     "by row": lambda y, m: ((y * m).sum(1) / (m.sum(1) + 1)).mean(),
 }
 # Their gradients need the whole batch's loss, and so a forward pass of its own.
@@ -66,6 +96,7 @@ NONLINEAR = {
     "root of a mean": lambda y, m: jnp.sqrt(2 * y.mean() + 1) + y.mean(where=m),
     "free bits": lambda y, m: jnp.maximum(y.mean(), 0.6),
     "two means": lambda y, m: jnp.exp(-y.mean()) * (y * m).mean(),
+    "relative error": lambda y, m: jnp.linalg.norm((y - m).ravel()) / jnp.sqrt(m.sum()),
     "nanmean": lambda y, m: jnp.nanmean(jnp.where(m, y, jnp.nan)),
 }
 
@@ -135,12 +166,35 @@ def test_a_count_that_depends_on_no_parameter_costs_no_further_forward_pass():
         lambda y, m: sum((y[i] * m[i]).sum() / (m[i].sum() + 1) for i in range(len(y))) / len(y),
         lambda y, m: jnp.mean((y * m).squeeze().sum(-1) / (m.squeeze().sum(-1) + 1)),
         lambda y, m: ((y * m).T.sum(0) / (m.T.sum(0) + 1)).mean() + y.mean(where=m),
+        lambda y, m: jax.lax.map(lambda x: (x[0] * x[1]).sum() / (x[1].sum() + 1), (y, m)).mean(),
     ],
 )
 def test_a_quotient_that_belongs_to_one_row_is_not_pooled(by_row):
     loss = loss_of({"": by_row})
     trainer = make(loss, dp_config={}, accumulate_steps=7)
     assert_whole(trainer.value_and_grad(BATCH)[0], jax.jit(loss)(PARAMS, BATCH))
+
+
+def test_a_loss_for_one_batch_size_keeps_its_quotients_by_row():
+    def quotient(row):
+        return (row[0] * row[1]).sum() / (row[1].sum() + 1)
+
+    loss = loss_of({"": lambda y, m: jax.lax.map(quotient, (y.reshape(3, 4), m)).mean()})
+    parts = [jax.tree.map(lambda x: x[rows], BATCH) for rows in (np.s_[:3], np.s_[3:6])]  # noqa: B023
+    found = make(loss, parts[0], dp_config={}).evaluate(parts).loss
+    assert found == pytest.approx(np.mean([loss(PARAMS, part)[0] for part in parts]), rel=1e-5)
+
+
+def test_a_scan_that_does_more_than_add_to_its_carry_keeps_its_quotients():
+    def decayed(y, m):
+        def step(loss, column):
+            return loss / 2 + column.sum() / (m.sum() + 1), loss
+
+        last, earlier = jax.lax.scan(step, 1.0, y.T)
+        return last + earlier.sum() + divided_in_a_scan(y, m)
+
+    loss = loss_of({"": decayed})
+    assert_whole(make(loss, dp_config={}).step(BATCH), jax.jit(loss)(PARAMS, BATCH))
 
 
 def test_a_batch_of_nothing_but_padding_is_as_in_plain_jax():

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from autopar.errors import AutoparError
 from autopar.frontends.base import (
     Form,
     Frontend,
@@ -64,6 +65,7 @@ class NnxFrontend(Frontend):
             model = self._model if isinstance(self._model, nnx.Module) else self._model()
             if not isinstance(model, nnx.Module):
                 raise NotNnxError
+            _refuse_mutable_arrays(model)
             # A copy, without what earlier calls sowed: that would grow with every step.
             model = nnx.clone(model)
         nnx.pop(model, nnx.Intermediate)
@@ -116,6 +118,15 @@ class NnxFrontend(Frontend):
         rngs = jax.tree.unflatten(structure, map(seeded, leaf_paths(streams), leaves))
         with nnx.use_eager_sharding(False):
             return nnx.merge(graph, model.params, rngs, model.mutables, copy=True)
+
+
+def _refuse_mutable_arrays(model: nnx.Module) -> None:
+    for path, node in nnx.iter_graph(model):
+        if isinstance(node, nnx.Variable) and (node.ref or node.hijax):
+            raise AutoparError(
+                f"The variable {'.'.join(map(str, path))!r} is a jax.Ref or a hijax variable, "
+                "which cannot be sharded. Pass nnx.with_vars(model, ref=False, hijax=False)."
+            )
 
 
 def _split(model: nnx.Module) -> Snapshot:

@@ -54,6 +54,12 @@ def trace_program(
     """
     # JAX caches traces by function, and a cached one would miss changes to what `fn` closes over.
     jaxpr, result = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)(*args)
+    if any(isinstance(x, jax.Ref) and not isinstance(x, jax.core.Tracer) for x in jaxpr.consts):
+        raise AutoparError(
+            "The function uses a jax.Ref that was made outside it. That cannot be sharded, and "
+            "recomputing would write to it twice. Keep the state in an NNX or Linen variable, or "
+            "pass an array in and return the new one."
+        )
     converter = _Converter(mesh, differentiable)
     program = converter.program(jaxpr, stamp or Stamp())
     return Traced(prune(program).replace(mesh=converter.mesh), result)

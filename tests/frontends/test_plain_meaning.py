@@ -143,3 +143,18 @@ def test_linen_models_keep_the_weights_that_each_is_given():
     found = make(models, partial(tower_loss, "critic"), variables=variables).step(X).loss
     expected = (models["critic"].apply(variables["critic"], X) ** 2).mean()
     np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_state_in_a_ref_is_refused_by_name():
+    calls = jax.new_ref(jnp.zeros(()))
+
+    def loss(p, x):
+        calls[...] += 1
+        return square(p, x)
+
+    with pytest.raises(ap.AutoparError, match=r"jax\.Ref that was made outside"):
+        make(W, loss)
+    for kind in ("ref", "hijax"):
+        model = nnx.with_vars(nnx.Linear(4, 4, rngs=nnx.Rngs(0)), **{kind: True})
+        with pytest.raises(ap.AutoparError, match=r"'bias' .* nnx\.with_vars"):
+            make(model, lambda model, x: model(x).mean())

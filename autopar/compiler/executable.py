@@ -1,6 +1,7 @@
 """A lowered Program as one jitted function."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import Any, Protocol
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from autopar.compiler.callbacks import Callbacks
+from autopar.compiler.cpu_ordering import collectives_in_order
 from autopar.compiler.interpreter import Interpreter
 from autopar.compiler.options import compiler_options, cpu_workarounds, is_layer_loop, platform_of
 from autopar.compiler.pacing import pace_reductions
@@ -76,6 +78,7 @@ class Executable:
         # JAX's check of a compiled function's layouts refuses every array of int4 and the like.
         self._has_packed_inputs = any(_is_packed(stored.dtype) for stored in self.input_types)
         platform = self._platform = platform_of(mesh)
+        self._spans_cpus = platform == "cpu" and mesh.size > 1
         is_one_host = mesh.size <= _GPUS_PER_HOST
         options = compiler_options(
             platform,
@@ -104,7 +107,9 @@ class Executable:
     @cached_property
     def compiled(self) -> jax.stages.Compiled:
         with no_ambient_mesh(), lowering_for(self._target):
-            compiled = self.jitted.lower(*self.input_types).compile()
+            lowered = self.jitted.lower(*self.input_types)
+            with collectives_in_order() if self._spans_cpus else nullcontext():
+                compiled = lowered.compile()
         if self._platform == "gpu":
             warn_of_wide_products(self.program, compiled)
         return compiled

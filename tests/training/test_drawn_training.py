@@ -13,6 +13,8 @@ COVERING = [
     *(2713, 843, 14926, 496, 4152, 145, 295, 378, 434, 1904, 2368, 3191, 274, 394, 703, 826),
     *(3354, 32, 106, 611, 90, 7, 9, 11, 44, 50, 130, 190, 219),
 ]
+# In 20107, XLA moves a ring's permute out of its loop, where it could overtake others on a CPU.
+FOUND_FAULTS = [20107]
 
 
 def first_are_quick(seeds, count):
@@ -24,7 +26,7 @@ def test_the_seeds_cover_every_pair_of_features():
     assert met >= drawn_training.all_pairs()
 
 
-@pytest.mark.parametrize("seed", first_are_quick(COVERING, 3))
+@pytest.mark.parametrize("seed", first_are_quick(COVERING + FOUND_FAULTS, 3))
 def test_two_features_together_train_as_plain_jax_does(seed):
     drawn_training.check(drawn_training.draw(seed))
 

@@ -1,0 +1,65 @@
+"""On a CPU, no collective overtakes those of a loop or a branch before it."""
+
+import itertools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import autopar as ap
+
+MESH = ap.ProcessMesh([0, 1, 2, 3], ["x"])
+X = np.random.default_rng(0).normal(size=(4, 64, 64)).astype(np.float32) / 8
+INSTRUCTION = re.compile(r"^\s+(?:ROOT )?%(\S+) = .*?\s([a-z-]+)\((%[^)]*)\)", re.MULTILINE)
+
+
+def independent_parts(x, shift):
+    """Loops, branches and plain collectives of one shape, none of which reads another."""
+
+    def turns(y):
+        return lax.fori_loop(0, 3, lambda _, y: shift(jnp.tanh(y @ y) + y), y)
+
+    is_finite = jnp.isfinite(x).all()
+    branches = [lax.cond(is_finite, turns, lambda y: y, k * x) for k in (1, 2)]
+    return jnp.stack([turns(3 * x), *branches, shift(4 * x), turns(5 * x), shift(6 * x)], 1)
+
+
+def on_devices(x):
+    def block(x):
+        ring = [(0, 1), (1, 2), (2, 3), (3, 0)]
+        return independent_parts(x, lambda y: lax.ppermute(y, "x", ring))
+
+    spec = jax.P("x")
+    return jax.shard_map(block, mesh=MESH.jax_mesh, in_specs=spec, out_specs=spec)(x)
+
+
+def overtaking(compiled):
+    """The pairs of a loop or a branch and the next sender, which does not depend on it."""
+    reads, senders = {}, []
+    for name, opcode, operands in INSTRUCTION.findall(compiled.as_text().partition("ENTRY")[2]):
+        direct = re.findall(r"%([\w.-]+)", operands)
+        reads[name] = set(direct).union(*(reads.get(each, ()) for each in direct))
+        if opcode in ("while", "conditional", "collective-permute"):
+            senders.append((name, opcode))
+    assert len(senders) == 6
+    return [
+        (earlier, later)
+        for (earlier, opcode), (later, _) in itertools.pairwise(senders)
+        if opcode != "collective-permute" and earlier not in reads[later]
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:An estimated")
+def test_each_sender_waits_for_the_loop_or_branch_before_it():
+    x, static = ap.shard_tensor(X, MESH, [ap.Shard(0)]), ap.to_static(on_devices)
+    first = np.asarray(static(x))
+    (compiled,) = static.executables.values()
+    assert not overtaking(compiled)
+    assert overtaking(jax.jit(on_devices).lower(x).compile()), "XLA orders them by itself now."
+    expected = jax.jit(lambda x: independent_parts(x, lambda y: jnp.roll(y, 1, 0)))(X)
+    np.testing.assert_allclose(first, expected, atol=1e-3)
+    for _ in range(20):
+        np.testing.assert_array_equal(static(x), first)

@@ -113,7 +113,7 @@ class _Sequence:
         at = min(range(len(operands)), key=lambda at: _size(operands[at].shape))
         shape = operands[at].shape
         inputs = [operands[at], self._scalar_from(earlier, written, shape.element_type)]
-        widths = {"dimensions": [{}] * len(shape.dimensions)}
+        widths: Any = {"dimensions": [{}] * len(shape.dimensions)}
         padded = self._add(self._position(reader), "pad", shape, inputs, padding_config=widths)
         reader.operand_ids[at] = padded.id
         # XLA reads a computation's instructions in order, so an operand must come first.

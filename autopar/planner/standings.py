@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections import defaultdict
+from collections.abc import Hashable
 
 from autopar.costs.model import Estimate
 from autopar.planner.candidates import Candidate
@@ -23,8 +24,8 @@ class Standings:
         self.fallbacks: list[Candidate] = []
         # Data parallelism and FSDP at their best, which the report always shows.
         self._baselines: dict[str, Candidate] = {}
-        # By pipeline depth: how much more a whole step has turned out to hold than its folded one.
-        self._unseen_bytes: dict[int, float] = defaultdict(float)
+        # By `_family`: how much more a whole step has turned out to hold than its folded one.
+        self._unseen_bytes: dict[Hashable, float] = defaultdict(float)
 
     def excess(self, candidate: Candidate) -> float:
         """Return the bytes by which it is too large. Below 0 it has room to spare."""
@@ -91,14 +92,20 @@ class Standings:
         for pool in (self.found, self.fallbacks):
             pool[:] = [confirmed if each is candidate else each for each in pool]
         if plan.memory_bytes > self.usable:
-            self._unseen_bytes[candidate.stages] = plan.memory_bytes - candidate.memory_bytes
+            self._unseen_bytes[_family(candidate)] = plan.memory_bytes - candidate.memory_bytes
 
     def drop_pipelines(self) -> None:
         for pool in (self.found, self.fallbacks):
             pool[:] = [each for each in pool if each.stages == 1]
 
     def _unseen(self, candidate: Candidate) -> float:
-        return 0 if candidate.plan else self._unseen_bytes[candidate.stages]
+        return 0 if candidate.plan else self._unseen_bytes[_family(candidate)]
 
     def _rank(self, candidate: Candidate) -> tuple[float, ...]:
         return max(self.excess(candidate), 0), candidate.seconds, candidate.memory_bytes
+
+
+def _family(candidate: Candidate) -> Hashable:
+    """What a folded step misses is mostly saved activations and logits, which these settings decide."""
+    recompute, is_chunked = candidate.options.recompute, candidate.options.loss_chunks > 1
+    return candidate.stages, recompute.mode, bool(recompute.saved), is_chunked

@@ -92,7 +92,7 @@ def _with_terms_outside(op: Scan) -> Sequence[Op]:
     for index, value in enumerate(body.outputs):
         tail = prune(body.replace(body=scalar_ops, outputs=(value,)))
         carry = tuple(given.carry[index : index + 1])
-        if not any(map(_divides, tail.body)) or (carry and not _only_adds_to(*carry, tail)):
+        if not any(map(_divides, tail.body)) or (carry and not _only_adds_to(carry[0], tail)):
             continue
         operands = [x for x in body.section(tail.body).inputs if x not in carry]
         for x in operands:

@@ -14,7 +14,8 @@ COVERING = [
     *(3354, 32, 106, 611, 90, 7, 9, 11, 44, 50, 130, 190, 219),
 ]
 # In 20107, XLA moves a ring's permute out of its loop, where it could overtake others on a CPU.
-FOUND_FAULTS = [20107]
+# In 20203, a pipeline fits only with full recompute, though the others seem to.
+FOUND_FAULTS = [20107, 20203]
 
 
 def first_are_quick(seeds, count):

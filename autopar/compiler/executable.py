@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 
 from autopar.compiler.callbacks import Callbacks
-from autopar.compiler.cpu_ordering import collectives_in_order
 from autopar.compiler.interpreter import Interpreter
 from autopar.compiler.options import compiler_options, cpu_workarounds, is_layer_loop, platform_of
 from autopar.compiler.pacing import pace_reductions
@@ -18,6 +17,7 @@ from autopar.ops.experts.op import EXPERTS_GRAD
 from autopar.ops.float8 import FLOAT8_DOT, warn_of_wide_products
 from autopar.program.ir import Program, Value
 from autopar.sharding.blocks import mesh_sizes
+from autopar.sharding.cpu_ordering import collectives_in_order
 from autopar.sharding.dispatch import no_ambient_mesh, throttle
 from autopar.sharding.layout import Layout
 

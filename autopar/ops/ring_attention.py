@@ -13,6 +13,7 @@ from autopar.errors import AutoparError
 from autopar.ops.attention import chain
 from autopar.ops.attention.op import attention
 from autopar.ops.attention.tiles import wide_type
+from autopar.sharding.cpu_ordering import keep_collectives_in_order
 from autopar.sharding.dispatch import no_ambient_mesh, throttle
 from autopar.sharding.layout import Layout
 from autopar.sharding.mesh import MeshLike, ProcessMesh, as_mesh, axis_of
@@ -37,6 +38,8 @@ def ring_attention(
     check_operands(q, k, v, causal, "ring_attention")
     attend = partial(_split_attention, mesh=mesh, axis=axis, causal=bool(causal))
     if any(isinstance(x, jax.core.Tracer) for x in (q, k, v)):
+        if jax.default_backend() == "cpu":
+            keep_collectives_in_order()
         typed = jax.typeof(q).sharding
         if typed.mesh.explicit_axes:  # as from jax.make_mesh; constraints need Auto axes
             with jax.sharding.use_abstract_mesh(typed.mesh):

@@ -106,6 +106,6 @@ class Standings:
 
 
 def _family(candidate: Candidate) -> Hashable:
-    """What a folded step misses is mostly saved activations and logits, which these settings decide."""
+    """A folded step mostly misses saved activations and logits, which these settings decide."""
     recompute, is_chunked = candidate.options.recompute, candidate.options.loss_chunks > 1
     return candidate.stages, recompute.mode, bool(recompute.saved), is_chunked

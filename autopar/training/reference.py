@@ -18,6 +18,7 @@ from jax.extend.core import jaxprs_in_params
 
 from autopar.frontends.base import Frontend, Snapshot, by_path, retracing, stream_key
 from autopar.ops.mean import Mean, keeping_terms
+from autopar.sharding.cpu_ordering import collectives_in_order
 from autopar.step.batches import BatchType, unwrapped
 from autopar.step.objective import Clock
 from autopar.training.pooling import with_pooled_means
@@ -221,7 +222,8 @@ def _compiled(fn: Callable[..., Any], mesh: jax.sharding.Mesh) -> Callable[..., 
     def call(*args: Any) -> Any:
         if not _names_devices(retracing(lambda: alone.trace(*args)).jaxpr):
             return jax.tree.map(to_host, alone(*args))
-        return jax.tree.map(to_host, together(*args))
+        with collectives_in_order():
+            return jax.tree.map(to_host, together(*args))
 
     return call
 

@@ -36,7 +36,7 @@ def on_devices(x):
     return jax.shard_map(block, mesh=MESH.jax_mesh, in_specs=spec, out_specs=spec)(x)
 
 
-def overtaking(compiled):
+def overtaking(compiled, count):
     """The pairs of a loop or a branch and the next sender, which does not depend on it."""
     reads, senders = {}, []
     for name, opcode, operands in INSTRUCTION.findall(compiled.as_text().partition("ENTRY")[2]):
@@ -44,7 +44,7 @@ def overtaking(compiled):
         reads[name] = set(direct).union(*(reads.get(each, ()) for each in direct))
         if opcode in ("while", "conditional", "collective-permute"):
             senders.append((name, opcode))
-    assert len(senders) == 6
+    assert len(senders) == count
     return [
         (earlier, later)
         for (earlier, opcode), (later, _) in itertools.pairwise(senders)
@@ -57,9 +57,16 @@ def test_each_sender_waits_for_the_loop_or_branch_before_it():
     x, static = ap.shard_tensor(X, MESH, [ap.Shard(0)]), ap.to_static(on_devices)
     first = np.asarray(static(x))
     (compiled,) = static.executables.values()
-    assert not overtaking(compiled)
-    assert overtaking(jax.jit(on_devices).lower(x).compile()), "XLA orders them by itself now."
+    assert not overtaking(compiled, 6)
     expected = jax.jit(lambda x: independent_parts(x, lambda y: jnp.roll(y, 1, 0)))(X)
     np.testing.assert_allclose(first, expected, atol=1e-3)
     for _ in range(20):
         np.testing.assert_array_equal(static(x), first)
+
+
+def test_two_rings_in_a_plain_jit_take_turns():
+    def both(q, k):
+        return [ap.ring_attention(x, x, x, mesh=MESH, mesh_dim="x") for x in (q, k)]
+
+    q = np.ones((1, 256, 2, 8), np.float32)
+    assert not overtaking(jax.jit(both).lower(q, q).compile(), 2)

@@ -15,27 +15,34 @@ import math
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from jax.extend import xla
 
-from autopar.compiler.hlo_proto import TOKEN, add_fused_computation, add_instruction, parse_module
+from autopar.sharding.hlo_proto import TOKEN, add_fused_computation, add_instruction, parse_module
 
 _COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "collective-permute", "reduce-scatter")
 _CONTROL_FLOW = ("while", "conditional")
 _ELEMENT = "get-tuple-element"
+_HOOK: dict[str, Any] = {"stage": xla.PipelineStage.POST_SCHEDULER, "platforms": "cpu"}
 
 
 @contextmanager
 def collectives_in_order() -> Iterator[None]:
     """Programs that are compiled for CPUs inside keep their collectives in order."""
-    hook: dict[str, Any] = {"stage": xla.PipelineStage.POST_SCHEDULER, "platforms": "cpu"}
-    hook["name"] = f"autopar-{uuid.uuid4()}"  # Other threads may be compiling too.
-    xla.register_hlo_module_transformation(_in_order, **hook)
+    name = f"autopar-{uuid.uuid4()}"  # Other threads may be compiling too.
+    xla.register_hlo_module_transformation(_in_order, name=name, **_HOOK)
     try:
         yield
     finally:
-        xla.clear_hlo_module_transformation(**hook)
+        xla.clear_hlo_module_transformation(name, **_HOOK)
+
+
+@cache
+def keep_collectives_in_order() -> None:
+    """Does so for the rest of the process, for our loops that end up in the user's own `jit`."""
+    xla.register_hlo_module_transformation(_in_order, name="autopar", **_HOOK)
 
 
 def _in_order(serialized: bytes) -> bytes | None:

@@ -59,16 +59,20 @@ def _in_order(serialized: bytes) -> bytes | None:
 
     for each in module.computations:  # A computation comes after those that it calls.
         senders |= {each.id} if any(map(sends, each.instructions)) else set()
-    for entry in module.schedule.entries:
-        if entry.computation_id not in senders:
+    for run in module.schedule.entries:
+        if run.computation_id not in senders:
             continue
-        sequence = _Sequence(module, computations[entry.computation_id], entry.sequence)
+        sequence = _Sequence(module, computations[run.computation_id], run.sequence)
         for earlier, later in itertools.pairwise([*filter(sends, sequence.instructions)]):
             written = _written(earlier, computations)
             if earlier.opcode not in _COLLECTIVES and not sequence.waits(later, earlier, written):
                 sequence.make_wait(later, earlier, written)
     if len(module.computations) == len(computations):
         return None
+    # XLA takes the results' memory spaces anew from the root, which on a CPU has none.
+    entry = computations[module.entry_computation_id]
+    (root,) = (each for each in entry.instructions if each.id == entry.root_id)
+    root.shape.CopyFrom(module.host_program_shape.result)
     module.computations.sort(key=lambda each: each.id in computations)  # The new ones go first.
     return module.SerializeToString()
 

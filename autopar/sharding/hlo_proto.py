@@ -15,7 +15,13 @@ TOKEN = 17
 _LOCAL_ID_BITS = 32
 # By message: each field's number and type. A type in a list is repeated.
 _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
-    "Module": {"computations": (3, ["Computation"]), "schedule": (7, "Schedule")},
+    "Module": {
+        "computations": (3, ["Computation"]),
+        "host_program_shape": (4, "Signature"),
+        "entry_computation_id": (6, "int64"),
+        "schedule": (7, "Schedule"),
+    },
+    "Signature": {"result": (2, "Shape")},
     "Computation": {
         "name": (1, "string"),
         "instructions": (2, ["Instruction"]),

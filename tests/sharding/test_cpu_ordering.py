@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import autopar as ap
+from autopar.sharding.cpu_ordering import collectives_in_order
 
 MESH = ap.ProcessMesh([0, 1, 2, 3], ["x"])
 X = np.random.default_rng(0).normal(size=(4, 64, 64)).astype(np.float32) / 8
@@ -62,6 +63,25 @@ def test_each_sender_waits_for_the_loop_or_branch_before_it():
     np.testing.assert_allclose(first, expected, atol=1e-3)
     for _ in range(20):
         np.testing.assert_array_equal(static(x), first)
+
+
+def test_a_changed_program_keeps_its_donations_and_its_host_memory():
+    split = jax.NamedSharding(MESH.jax_mesh, jax.P("x"))
+    host = split.with_memory_kind("pinned_host")
+
+    def step(x, state):
+        state = jax.device_put(state, jax.memory.Space.Device) + 1
+        return on_devices(x), 2 * x, jax.device_put(state, jax.memory.Space.Host)
+
+    args = jax.device_put(X, split), jax.device_put(X, host)
+    with collectives_in_order():
+        jitted = jax.jit(step, out_shardings=(split, split, host), donate_argnums=0)
+        compiled = jitted.lower(*args).compile()
+    assert not overtaking(compiled, 6)
+    assert compiled.memory_analysis().alias_size_in_bytes == X.nbytes // 4
+    _, doubled, state = compiled(*args)
+    assert state.sharding == host
+    np.testing.assert_array_equal([doubled, state], [2 * X, X + 1])
 
 
 def test_two_rings_in_a_plain_jit_take_turns():

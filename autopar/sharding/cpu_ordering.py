@@ -7,6 +7,7 @@ Devices then meet in different collectives, and the process aborts, hangs or mix
 The runtime does wait for an op whose result another reads. So the first collective after such a
 loop gets its operand through a padding of no width, whose value comes from the loop. XLA's passes
 move collectives and drop barriers, so this is done to the scheduled module, through JAX's hook.
+In jax 0.10 a module that the hook changes loses its donations, which costs memory and nothing else.
 """
 
 import copy
@@ -18,6 +19,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import jax
 from jax.extend import xla
 
 from autopar.sharding.hlo_proto import TOKEN, add_fused_computation, add_instruction, parse_module
@@ -64,8 +66,12 @@ def _in_order(serialized: bytes) -> bytes | None:
             continue
         sequence = _Sequence(module, computations[run.computation_id], run.sequence)
         for earlier, later in itertools.pairwise([*filter(sends, sequence.instructions)]):
+            # Once read from the compilation cache, a loop does not even wait for what is before it.
+            unsafe = (earlier, later) if jax.config.jax_compilation_cache_dir else (earlier,)
+            if all(each.opcode in _COLLECTIVES for each in unsafe):
+                continue
             written = _written(earlier, computations)
-            if earlier.opcode not in _COLLECTIVES and not sequence.waits(later, earlier, written):
+            if not sequence.waits(later, earlier, written):
                 sequence.make_wait(later, earlier, written)
     if len(module.computations) == len(computations):
         return None
@@ -78,7 +84,9 @@ def _in_order(serialized: bytes) -> bytes | None:
 
 
 def _written(instruction: Any, computations: dict[int, Any]) -> list[int]:
-    """Returns the positions of the results that a loop or a branch does not just pass through."""
+    """Returns the positions of the results that the op does not just pass through."""
+    if instruction.opcode in _COLLECTIVES:
+        return [*range(len(instruction.shape.tuple_shapes))]
     written, bodies = set[int](), instruction.called_computation_ids
     for body in bodies[:1] if instruction.opcode == "while" else bodies:
         by_id = {each.id: each for each in computations[body].instructions}

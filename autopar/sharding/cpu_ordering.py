@@ -54,6 +54,7 @@ def _in_order(serialized: bytes) -> bytes | None:
     module = parse_module(serialized)
     computations = {each.id: each for each in module.computations}
     senders: set[int] = set()
+    is_cached = bool(jax.config.values["jax_compilation_cache_dir"])
 
     def sends(instruction: Any) -> bool:
         is_collective = instruction.opcode in _COLLECTIVES
@@ -67,7 +68,7 @@ def _in_order(serialized: bytes) -> bytes | None:
         sequence = _Sequence(module, computations[run.computation_id], run.sequence)
         for earlier, later in itertools.pairwise([*filter(sends, sequence.instructions)]):
             # Once read from the compilation cache, a loop does not even wait for what is before it.
-            unsafe = (earlier, later) if jax.config.jax_compilation_cache_dir else (earlier,)
+            unsafe = (earlier, later) if is_cached else (earlier,)
             if all(each.opcode in _COLLECTIVES for each in unsafe):
                 continue
             written = _written(earlier, computations)

@@ -149,16 +149,12 @@ def data_parallel(
 
 def with_saved(candidate: Candidate, more: Saving) -> Candidate:
     """Return the candidate with more products saved."""
-    options, costs = candidate.options, with_more_memory(candidate, SAVED, more.bytes).costs
+    options, costs = candidate.options, candidate.costs
     gain = more.seconds * options.microbatches
     seconds, busy = costs.seconds - gain, costs.compute_seconds - gain
-    costs = dataclasses.replace(costs, seconds=seconds, compute_seconds=busy)
+    live = [*costs.live, Live(SAVED, "", "", round(more.bytes))]
+    costs = dataclasses.replace(costs, seconds=seconds, compute_seconds=busy, live=live)
     return dataclasses.replace(candidate, options=options.saving(more.names), costs=costs)
-
-
-def with_more_memory(candidate: Candidate, use: str, size: float) -> Candidate:
-    live = [*candidate.costs.live, Live(use, "", "", round(size))]
-    return dataclasses.replace(candidate, costs=dataclasses.replace(candidate.costs, live=live))
 
 
 def _priced(

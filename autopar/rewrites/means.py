@@ -171,10 +171,9 @@ class MaskedMeans:
         elif op.has(Trait.ELEMENTWISE) and varying[0] in self._row_dims:
             self._row_dims[op.outputs[0]] = self._row_dims[varying[0]]
         if op.bodies or op.name == REMAT or op.has(Trait.CUSTOM_DERIVATIVE):
-            # A scan may stack a sum from each of its trips.
-            most = int(isinstance(op, Scan) and self._max_ndim > 0)
-            stacks = op.outputs[len(op.carried) :]
-            sums = (x for x in op.outputs if x.ndim <= most * (x in stacks))
+            sums = [x for x in op.outputs if not x.shape]
+            if isinstance(op, Scan) and self._max_ndim > 0:  # It may stack a sum from each trip.
+                sums += [stack for _, stack in op.stacked_results if stack.ndim == 1]
             self._sums.update(x for x in sums if not _is_bool(x))
             return
         if len(op.outputs) != 1 or (result := op.outputs[0]).ndim > self._max_ndim:

@@ -124,7 +124,7 @@ def _refuse_mutable_arrays(model: nnx.Module) -> None:
     for path, node in nnx.iter_graph(model):
         if isinstance(node, nnx.Variable) and (node.ref or node.hijax):
             raise AutoparError(
-                f"The variable {'.'.join(map(str, path))!r} is a jax.Ref or a hijax variable, "
+                f"The variable {dotted(path)!r} is a jax.Ref or a hijax variable, "
                 "which cannot be sharded. Pass nnx.with_vars(model, ref=False, hijax=False)."
             )
 
